@@ -1,0 +1,103 @@
+"""Typed optimizers, each written once as its paper's equations and fused into Numba kernels."""
+
+from typedopt import ops, rules
+from typedopt.core.editing import find, replace
+from typedopt.core.grad import Grad
+from typedopt.core.hyper import Hyper
+from typedopt.core.optimizer import Optimizer, reference_update
+from typedopt.core.report import describe, kernel_source
+from typedopt.core.sparse import SparseRows
+from typedopt.core.state import State, TrainState
+from typedopt.errors import HyperparameterError, RuleError, TreeError, TypedoptError
+from typedopt.optimizers.adagrad import Adagrad, AdagradState
+from typedopt.optimizers.adam import Adam, AdamState, AdamW, AdamWState
+from typedopt.optimizers.lion import Lion, LionState
+from typedopt.optimizers.nigt import NIGT, NIGTState
+from typedopt.optimizers.qhadam import QHAdam, QHAdamState
+from typedopt.optimizers.qhm import QHM, QHMState
+from typedopt.optimizers.sgd import SGD, SGDState
+from typedopt.wrappers.accumulate import Accumulate, AccumulateState
+from typedopt.wrappers.clipping import (
+    ClipByGlobalNorm,
+    ClipByGlobalNormState,
+    ClipByNorm,
+    ClipByNormState,
+    ClipByValue,
+    ClipByValueState,
+)
+from typedopt.wrappers.decoupled_weight_decay import DecoupledWeightDecay, DecoupledWeightDecayState
+from typedopt.wrappers.lazy_rows import LazyRows, LazyRowsState
+from typedopt.wrappers.lookahead import Lookahead, LookaheadState
+from typedopt.wrappers.loss_scale import LossScale, LossScaleState, scale_loss
+from typedopt.wrappers.moving_average import MovingAverage, MovingAverageState
+from typedopt.wrappers.multi_optimizer import (
+    Frozen,
+    FrozenState,
+    MultiOptimizer,
+    MultiOptimizerState,
+)
+from typedopt.wrappers.skip_non_finite import SkipNonFinite, SkipNonFiniteState
+from typedopt.wrappers.swa import SWA, SWAState
+
+__all__ = [
+    "NIGT",
+    "QHM",
+    "SGD",
+    "SWA",
+    "Accumulate",
+    "AccumulateState",
+    "Adagrad",
+    "AdagradState",
+    "Adam",
+    "AdamState",
+    "AdamW",
+    "AdamWState",
+    "ClipByGlobalNorm",
+    "ClipByGlobalNormState",
+    "ClipByNorm",
+    "ClipByNormState",
+    "ClipByValue",
+    "ClipByValueState",
+    "DecoupledWeightDecay",
+    "DecoupledWeightDecayState",
+    "Frozen",
+    "FrozenState",
+    "Grad",
+    "Hyper",
+    "HyperparameterError",
+    "LazyRows",
+    "LazyRowsState",
+    "Lion",
+    "LionState",
+    "Lookahead",
+    "LookaheadState",
+    "LossScale",
+    "LossScaleState",
+    "MovingAverage",
+    "MovingAverageState",
+    "MultiOptimizer",
+    "MultiOptimizerState",
+    "NIGTState",
+    "Optimizer",
+    "QHAdam",
+    "QHAdamState",
+    "QHMState",
+    "RuleError",
+    "SGDState",
+    "SWAState",
+    "SkipNonFinite",
+    "SkipNonFiniteState",
+    "SparseRows",
+    "State",
+    "TrainState",
+    "TreeError",
+    "TypedoptError",
+    "describe",
+    "find",
+    "kernel_source",
+    "ops",
+    "reference_update",
+    "replace",
+    "rules",
+    "scale_loss",
+]

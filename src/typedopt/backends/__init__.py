@@ -1,0 +1,1 @@
+"""Ways to run a traced step. No back end knows an optimizer, a tree or a leaf's name."""

@@ -1,0 +1,154 @@
+"""The array back end: the graph, evaluated one operation at a time by the leaves' own library.
+
+It neither fuses nor branches, so it is the oracle for the kernels, and it serves arrays that
+no kernel can reach.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from typedopt.backends import overlap
+from typedopt.backends.job import HYPERPARAMETERS, Job, Place, Rows, Runner, Task
+from typedopt.backends.libraries import Array, Layout, describe
+from typedopt.graph import context, node, program
+from typedopt.graph.node import Node, Scope
+
+
+def build(job: Job) -> Runner:
+    """Return a runner for a job."""
+
+    def run(arrays: tuple[Array, ...]) -> Sequence[Array] | None:
+        if not all(map(_fits, arrays, job.layouts)):
+            return None
+        _refuse_sharing(job, arrays)
+        results = _Evaluation(job, arrays).outputs()
+        if job.fresh:
+            return results
+        for index, value in zip(job.outputs, results, strict=True):
+            job.layouts[index].library.assign(arrays[index], value)
+        return ()
+
+    return run
+
+
+def _fits(array: Array, layout: Layout) -> bool:
+    return array is None or isinstance(array, Rows) or describe(array) == layout
+
+
+def _refuse_sharing(job: Job, arrays: tuple[Array, ...]) -> None:
+    located = {
+        index: (job.layouts[index].library.address(arrays[index]), job.layouts[index])
+        for index in job.exclusive()
+    }
+    for pair in overlap.sharing_pairs(located):
+        raise overlap.SharedMemoryError(*pair)
+
+
+class _Evaluation:
+    """One call. Scalars are kept once computed, and arrays only while their leaf needs them."""
+
+    def __init__(self, job: Job, arrays: tuple[Array, ...]) -> None:
+        self.job = job
+        self.arrays = arrays
+        self.shared: dict[Node, Array] = {}
+        self.per_leaf: list[dict[Node, Array]] = [{} for _ in job.tasks]
+        # Scalars are computed where the clocks are: the last task has nothing but scalars.
+        clock = next(iter(job.tasks[-1].places.values())).array
+        self.home, self.scalars = arrays[clock], job.layouts[clock].library
+
+    def outputs(self) -> list[Array]:
+        whole: dict[int, Array] = {}
+        entries: dict[int, dict[int, Array]] = {}
+        for number, task in enumerate(self.job.tasks):
+            values = self.evaluate(number, [value for _, value in task.variant.outputs])
+            for (buffer, _), value in zip(task.variant.outputs, values, strict=True):
+                index, entry = task.places[buffer]
+                if entry is None:
+                    like, library = self.arrays[index], self.job.layouts[index].library
+                    whole[index] = library.result(library.cast(value, buffer.dtype, like), like)
+                else:
+                    entries.setdefault(index, {})[entry] = value
+        for index, changed in entries.items():
+            old = self.arrays[index]
+            values = [self.scalar(changed.get(entry, old[entry])) for entry in range(len(old))]
+            whole[index] = self.scalars.result(self.scalars.apply("stack", values), old)
+        return [whole[index] for index in self.job.outputs]
+
+    def scalar(self, value: Array, dtype: str = "float64") -> Array:
+        return self.scalars.cast(value, dtype, self.home)
+
+    def evaluate(self, number: int, roots: list[Node]) -> list[Array]:
+        elements: dict[Node, Array] = {}
+        known = {Scope.ELEMENT: elements, Scope.LEAF: self.per_leaf[number]}
+
+        def store(each: Node) -> dict[Node, Array]:
+            return known.get(each.scope, self.shared)
+
+        for each in node.in_order(roots, lambda each: each not in store(each)):
+            if each not in store(each):
+                args = [store(arg)[arg] for arg in each.args]
+                store(each)[each] = self.compute(self.job.tasks[number], each, args)
+        return [store(root)[root] for root in roots]
+
+    def compute(self, task: Task, each: Node, args: list[Array]) -> Array:
+        if each.op in node.TREE_REDUCTIONS:
+            return self.total(each)
+        if not each.args:
+            return self.source(task, each)
+        if each.scope is not Scope.ELEMENT and each.op not in node.LEAF_REDUCTIONS:
+            return self.scalars.apply(each.op, *args)
+        assert task.param is not None
+        like, library = self.arrays[task.param], self.job.layouts[task.param].library
+        args = [
+            library.cast(value, "bool" if arg.boolean else task.variant.dtype, like)
+            for arg, value in zip(each.args, args, strict=True)
+        ]
+        if each.scope is Scope.ELEMENT:
+            return library.apply(each.op, *args)
+        shape = self.job.layouts[task.param].as_real().shape
+        wide = library.apply("broadcast_to", library.cast(args[0], "float64", like), shape)
+        if each.op == "sum_squares":
+            wide = library.apply("multiply", wide, wide)
+        return self.scalar(library.apply("max" if each.op == "max" else "sum", wide))
+
+    def total(self, total: Node) -> Array:
+        value = self.scalar(context.neutral(total.op))
+        combine = "maximum" if total.op == "tree_max" else "add"
+        for number, task in enumerate(self.job.tasks):
+            terms = [term for each, term in task.variant.terms if each is total]
+            for term in self.evaluate(number, terms):
+                value = self.scalars.apply(combine, value, term)
+        return value
+
+    def source(self, task: Task, each: Node) -> Array:
+        if each.op == "constant":
+            return self.scalar(node.value_of(each), "bool" if each.boolean else "float64")
+        if each.op == "hyperparameter":
+            return self.scalar(self.arrays[HYPERPARAMETERS][each.payload])
+        if each is program.PRESENT:
+            return self.scalar(task.grad is not None and self.arrays[task.grad] is not None, "bool")
+        if each is program.SIZE:
+            assert task.param is not None
+            return self.scalar(self.job.layouts[task.param].as_real().size)
+        buffer = program.buffer_of(each)
+        place = task.places[buffer]
+        if buffer.scope is Scope.ELEMENT:
+            return self.elements(task, buffer, place)
+        array = self.arrays[place.array]
+        return self.scalar(array if place.entry is None else array[place.entry])
+
+    def elements(self, task: Task, buffer: program.Buffer, place: Place) -> Array:
+        assert task.param is not None
+        like, layout = self.arrays[task.param], self.job.layouts[task.param]
+        library, array = layout.library, self.arrays[place.array]
+        if isinstance(array, Rows):
+            dense = library.full(like, layout.shape, self.job.layouts[place.array].dtype, 0)
+            if buffer.name == program.LISTED:
+                ones = library.full(like, tuple(array.values.shape), buffer.dtype, 1)
+                counts = library.full(like, layout.shape, buffer.dtype, 0)
+                counts = library.add_rows(counts, array.indices, ones)
+                return counts if layout.as_real() is layout else counts[..., None]
+            array = library.add_rows(dense, array.indices, array.values)
+        real = 0.0 if array is None else library.as_real(array)
+        return library.cast(real, task.variant.dtype, like)

@@ -1,0 +1,5 @@
+"""The CPU back end: vectorised Numba kernels that work through raw addresses."""
+
+from typedopt.backends.cpu.runner import build
+
+__all__ = ["build"]

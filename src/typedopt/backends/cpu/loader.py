@@ -1,0 +1,78 @@
+"""Get compiled functions into this process, from the disk cache if possible.
+
+The cache holds object files that need only the C library and Python's, so a process that
+finds everything there never imports Numba.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from typedopt.backends import cache
+from typedopt.stubs import llvm
+
+_NATIVE = "typedopt.backends.cpu.native"
+_SYMBOL = "typedopt_entry"
+
+_libraries: list[object] = []  # Loaded code stays for good: worker threads may be running it.
+
+
+@functools.cache
+def driver(module: str, name: str) -> int:
+    """Return the address of a function of the `native` package."""
+    return _load(
+        f"{module}.{name}", lambda: getattr(importlib.import_module(f"{_NATIVE}.{module}"), name)
+    )
+
+
+@functools.cache
+def kernel(source: str) -> int:
+    """Return the address of the function that a generated source defines."""
+    return _load(source, lambda: importlib.import_module(f"{_NATIVE}.compiler").from_source(source))
+
+
+def _load(text: str, find: Callable[[], Callable[..., int]]) -> int:
+    def compile_it() -> bytes:
+        from typedopt.backends.cpu.native import compiler  # noqa: PLC0415 - It imports Numba.
+
+        return compiler.object_file(find(), _SYMBOL, *_processor())
+
+    jit = _jit()
+    code = cache.fetch(_toolchain() + text, compile_it)
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    library = builder.export_symbol(_SYMBOL).link(jit, f"typedopt{len(_libraries)}")
+    _libraries.append(library)
+    return library[_SYMBOL]
+
+
+@functools.cache
+def _jit() -> llvm._Jit:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()
+
+
+@functools.cache
+def _processor() -> tuple[str, str]:
+    """Return the name and features of the processor to compile for, as Numba chooses them."""
+    name = os.environ.get("NUMBA_CPU_NAME")
+    features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+    return name or llvm.get_host_cpu_name(), os.environ.get("NUMBA_CPU_FEATURES", features)
+
+
+@functools.cache
+def _toolchain() -> str:
+    """Describe everything but a function's own text that its machine code depends on."""
+    here = Path(__file__).parent
+    ours = hashlib.sha256()
+    for path in [here / "records.py", *sorted(here.glob("native/*.py"))]:
+        ours.update(path.read_bytes())
+    versions = [importlib.metadata.version(package) for package in ("numba", "llvmlite")]
+    return repr((ours.hexdigest(), versions, sys.version, llvm.get_process_triple(), _processor()))

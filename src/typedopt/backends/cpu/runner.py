@@ -1,0 +1,88 @@
+"""Take a step: one compiled call checks every array, and another does the arithmetic."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Sequence
+
+from typedopt.backends import overlap
+from typedopt.backends.cpu import loader, sparse
+from typedopt.backends.cpu.pool import MAX_THREADS, POOL, allowed_threads
+from typedopt.backends.cpu.records import MAY_OVERLAP
+from typedopt.backends.cpu.tables import Tables
+from typedopt.backends.job import Job, Runner
+from typedopt.backends.libraries import Array
+
+# A second thread pays for itself once each has about so many elements.
+ELEMENTS_PER_THREAD = 24_000
+
+_WORD = ctypes.c_int64
+_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(_WORD, _WORD, ctypes.py_object, ctypes.py_object)
+_RELEASING_THE_GIL = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)
+
+
+def build(job: Job) -> Runner:
+    """Return a runner for a job. While one thread is in it, it returns None to the others."""
+    tables = Tables(job)
+    check = _HOLDING_THE_GIL(loader.driver("check", "read_headers"))
+    sweep = _RELEASING_THE_GIL(loader.driver("driver", "run"))
+    plan = _WORD(tables.plan.ctypes.data)
+    wiring = tables.wiring
+    allocators = [each.library.allocator(each) for each in wiring.layouts[len(job.layouts) :]]
+    copied = [(wiring.target[index], index, job.layouts[index]) for index in wiring.copied_first()]
+    sparse_tasks = [number for number, task in enumerate(job.tasks) if task.sparse]
+    busy = threading.Lock()
+
+    def run(arrays: tuple[Array, ...]) -> Sequence[Array] | None:
+        if not busy.acquire(False):
+            return None
+        try:
+            outputs = tuple([allocate() for allocate in allocators]) if allocators else ()
+            arrays += outputs
+            status = check(plan, arrays, None)
+            kept: list[object] = []  # Memory that the plan points into for this call.
+            if status == MAY_OVERLAP:
+                kept += _separate(tables)
+            elif status:
+                return None
+            if sparse_tasks:
+                kept += sparse.attach(tables, sparse_tasks, arrays)
+                for target, index, layout in copied:
+                    layout.library.assign(arrays[target], arrays[index])
+            threads = tables.length // ELEMENTS_PER_THREAD
+            threads = min(threads, allowed_threads(), MAX_THREADS) if threads > 1 else 1
+            if threads > tables.threads:
+                tables.prepare(threads)
+            if threads > POOL.threads:
+                POOL.grow(threads)
+            sweep(plan, threads)
+            return outputs
+        finally:
+            busy.release()
+
+    return run
+
+
+def _separate(tables: Tables) -> list[object]:
+    """Refuse outputs that share elements, and redirect gradients that the step would overwrite."""
+    job, addresses = tables.job, tables.addresses
+    grads = {task.grad: task.param for task in job.tasks if task.grad is not None and not job.fresh}
+    located = {i: (int(addresses[i]), job.layouts[i]) for i in [*job.exclusive(), *grads]}
+    endangered = set[int]()
+    for pair in overlap.sharing_pairs(located):
+        shared = grads.keys() & pair
+        if not shared:
+            raise overlap.SharedMemoryError(*pair)
+        if len(shared) == 1:
+            endangered |= shared
+    copies: list[object] = []
+    for index in endangered:
+        address, layout = located[index]
+        low, high = layout.span
+        copy = (ctypes.c_char * (high - low)).from_buffer_copy(
+            (ctypes.c_char * (high - low)).from_address(address + low)
+        )
+        addresses[index] = ctypes.addressof(copy) - low
+        copies.append(copy)
+    return copies

@@ -1,0 +1,153 @@
+"""Build the tables that the compiled driver walks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from typedopt.backends import source
+from typedopt.backends.cells import Irregular, Wiring
+from typedopt.backends.cpu import loader
+from typedopt.backends.cpu.pool import MAX_THREADS, POOL
+from typedopt.backends.cpu.records import (
+    CACHE_LINE,
+    CHUNK,
+    Expected,
+    Leaf,
+    Link,
+    Operand,
+    Plan,
+    dtype_of,
+)
+from typedopt.backends.job import Job
+from typedopt.backends.source import Cell
+
+_LEAF_COST = 256  # Starting on a leaf takes as long as so many elements.
+
+
+def _starts(lengths: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.cumsum([0, *lengths], dtype=np.int64)[:-1]
+
+
+class Tables:
+    """A job, laid out for the driver. One thread at a time may use it."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.wiring = Wiring(job)
+        self.plan = np.zeros(1, dtype_of(Plan))
+        self._kept: list[NDArray[np.generic]] = []
+        self.addresses = np.zeros(len(self.wiring.layouts), np.int64)
+        self.kernels = source.generate(job.variants())
+        self._expect_arrays()
+        self._lay_out_leaves()
+        self._describe_operands()
+        self.place_leaves()
+        self._set(
+            sweeps=self._keep(np.array(self.kernels.sweeps, np.int64)),
+            phase_count=len(self.kernels.sweeps),
+            cursors=self._keep(np.zeros(MAX_THREADS * CACHE_LINE, np.int64)),
+            find_overlap=loader.driver("check", "find_overlap"),
+            work=loader.driver("driver", "work"),
+            pool=POOL.address,
+        )
+
+    def _keep(self, table: NDArray[np.generic]) -> int:
+        self._kept.append(table)
+        return table.ctypes.data
+
+    def _set(self, **fields: int) -> None:
+        for name, value in fields.items():
+            self.plan[name] = value
+
+    def _expect_arrays(self) -> None:
+        job, layouts = self.job, self.wiring.layouts
+        written = set(job.outputs if not job.fresh else ())
+        grads = {task.grad: task for task in job.tasks if task.grad is not None}
+        records, dimensions = [], list[int]()
+        for index, layout in enumerate(layouts):
+            header = layout.library.header(layout)
+            assert header is not None
+            task = grads.get(index)
+            kind = 0 if task and task.sparse else id(layout.kind)
+            twin = 0
+            if task and task.param is not None and layout.size and not job.fresh:
+                param = layouts[task.param]
+                alike = (param.dtype, param.strides) == (layout.dtype, layout.strides)
+                twin = task.param if alike else -1
+            found = (header.export, header.dtype, header.device, len(layout.shape))
+            roles = (index in written, task is not None, *layout.span, twin)
+            records.append((kind, *found, 8 * len(dimensions), *roles))
+            dimensions += [*layout.shape, *(s // header.stride_unit for s in layout.strides)]
+        expected = np.array(records, dtype_of(Expected))
+        expected["dimensions"] += self._keep(np.array(dimensions, np.int64))
+        exclusives = np.array([i for i in job.exclusive() if layouts[i].size], np.int64)
+        self._set(arrays=self._keep(expected), array_count=len(expected))
+        self._set(exclusives=self._keep(exclusives), exclusive_count=len(exclusives))
+        self._set(addresses=self._keep(self.addresses))
+
+    def _lay_out_leaves(self) -> None:
+        tasks = self.job.tasks
+        kernels = [self.kernels.of[task.variant] for task in tasks]
+        sizes = np.array([self.wiring.size(task) for task in tasks], np.int64)
+        self.rows = rows = _starts([kernel.cells for kernel in kernels])
+        self.cells = cells = np.zeros(rows[-1] + kernels[-1].cells, np.int64)
+        results = [kernel.results for kernel in kernels]
+        cells[rows + Cell.TOTALS] = self._keep(np.array(self.kernels.totals, np.float64))
+        cells[rows + Cell.RESULTS] = self._keep(np.zeros(sum(results))) + 8 * _starts(results)
+        cells[rows + Cell.SIZE] = sizes
+        cells[rows + Cell.FRESH] = self.job.fresh
+        links = [
+            (row + cell, array, offset)
+            for row, task, kernel in zip(rows.tolist(), tasks, kernels, strict=True)
+            for cell, array, offset in self.wiring.links(task, kernel)
+        ]
+        partials = -(-sizes // CHUNK) * self.kernels.partials
+        self.leaves = leaves = np.zeros(len(tasks), dtype_of(Leaf))
+        leaves["kernel"] = [loader.kernel(kernel.source) for kernel in kernels]
+        leaves["row"] = self._keep(cells) + 8 * rows
+        leaves["row_length"] = [kernel.cells for kernel in kernels]
+        leaves["size"] = sizes
+        leaves["partials"] = self._keep(np.zeros(partials.sum())) + 8 * _starts(partials)
+        leaves["storing_phase"] = [kernel.storing_phase for kernel in kernels]
+        self._set(cells=cells.ctypes.data, partial_bytes=8 * self.kernels.partials)
+        self._set(links=self._keep(np.array(links, dtype_of(Link))), link_count=len(links))
+        self._set(leaves=self._keep(leaves), leaf_count=len(leaves))
+
+    def _describe_operands(self) -> None:
+        self.irregular: dict[int, tuple[list[Irregular], NDArray[np.void]]] = {}
+        for number, task in enumerate(self.job.tasks):
+            operands = list(self.wiring.irregular(task, self.kernels.of[task.variant]))
+            if operands:
+                table = np.array([self._operand(each) for each in operands], dtype_of(Operand))
+                self.irregular[number] = (operands, table)
+                self.leaves["operands"][number] = table.ctypes.data
+                self.leaves["operand_count"][number] = len(operands)
+        self._scratch_bytes = 0
+        if self.irregular:
+            words = self.leaves["operand_count"] * CHUNK + self.leaves["row_length"]
+            self._scratch_bytes = 8 * CACHE_LINE * -(-int(words.max()) // CACHE_LINE)
+            self._set(stage=loader.driver("staging", "stage"), scratch_bytes=self._scratch_bytes)
+        self.threads = 0
+
+    def _operand(self, each: Irregular) -> tuple[int, ...]:
+        dimensions = self._keep(np.array(each.shape + each.strides, np.int64))
+        located = (each.cell, each.output_cell, each.itemsize, len(each.shape), dimensions)
+        return (*located, 0, 0, each.sparse)
+
+    def place_leaves(self) -> None:
+        """Lay the leaves end to end on the line that the threads divide."""
+        lengths = self.leaves["size"] + _LEAF_COST
+        self.leaves["position"] = np.cumsum(lengths) - lengths
+        self.length = int(self.leaves["position"][-1])
+        self.plan["length"] = self.length
+
+    def prepare(self, threads: int) -> None:
+        """Get ready to run on up to so many threads."""
+        self._scratch = np.empty(threads * self._scratch_bytes, np.uint8)
+        self._set(scratch=self._scratch.ctypes.data)
+        if threads > 1:
+            self._set(launch=loader.driver("workers", "launch"))
+        self.threads = threads

@@ -1,0 +1,39 @@
+"""The array libraries whose arrays can be leaves. None is imported before the user's code does."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+
+from typedopt.backends.libraries.base import Array, Layout, Library
+
+__all__ = ["NUMPY", "Array", "Layout", "Library", "describe", "library_of"]
+
+from typedopt.backends.libraries.numpy import NUMBERS, NUMPY
+
+# A framework's module, the base class of its arrays there, and our module for it.
+_FRAMEWORKS: tuple[tuple[str, str, str], ...] = ()
+
+
+def library_of(value: object) -> Library | None:
+    """Return the library of an array or a real number, and None for anything else."""
+    return _library_of_type(type(value))
+
+
+@functools.cache
+def _library_of_type(kind: type) -> Library | None:
+    for library in (NUMPY, NUMBERS):
+        if issubclass(kind, library.types):
+            return library
+    for framework, array_class, ours in _FRAMEWORKS:
+        if issubclass(kind, getattr(sys.modules.get(framework), array_class, ())):
+            found: Library = importlib.import_module(f"{__name__}.{ours}").LIBRARY
+            return found
+    return None
+
+
+def describe(value: object) -> Layout | None:
+    """Return the layout of an array or a real number, and None for anything else."""
+    library = library_of(value)
+    return library.describe(value) if library else None

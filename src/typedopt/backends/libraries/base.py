@@ -1,0 +1,180 @@
+"""What typedopt needs from an array library."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any  # An array of whichever library. It never reaches a caller untyped.
+
+# The floating-point dtypes that a leaf may have, with their sizes in bytes.
+FLOATS = {"float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+# A complex leaf is a real one with a last axis of two.
+REAL_PART = {"complex64": "float32", "complex128": "float64"}
+
+
+@attrs.frozen(slots=False)
+class Layout:
+    """Everything about an array but its address and its values. Strides are in bytes."""
+
+    library: Library
+    kind: type
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    itemsize: int
+    writable: bool = True
+    device: str = "cpu"
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def inexact(self) -> bool:
+        """Whether it holds floating-point numbers, of a supported kind or not."""
+        return "float" in self.dtype or "complex" in self.dtype
+
+    @functools.cached_property
+    def span(self) -> tuple[int, int]:
+        """The range of bytes that the elements lie in, relative to the first element."""
+        reaches = [s * (n - 1) for s, n in zip(self.strides, self.shape, strict=True)]
+        if not self.size:
+            return 0, 0
+        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.itemsize
+
+    @functools.cached_property
+    def order(self) -> tuple[int, ...]:
+        """The axes, from the slowest in memory to the fastest."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis])))
+
+    def packed(self, order: Sequence[int] | None = None) -> Layout:
+        """Return the layout of a new array like this one, with no gaps."""
+        strides = [0] * len(self.shape)
+        stride = self.itemsize
+        for axis in reversed(self.order if order is None else order):
+            strides[axis] = stride
+            stride *= max(self.shape[axis], 1)
+        return attrs.evolve(self, strides=tuple(strides), writable=True)
+
+    def as_real(self) -> Layout:
+        """View a complex array as pairs of reals."""
+        if self.dtype not in REAL_PART:
+            return self
+        half = self.itemsize // 2
+        return attrs.evolve(
+            self,
+            shape=(*self.shape, 2),
+            strides=(*self.strides, half),
+            dtype=REAL_PART[self.dtype],
+            itemsize=half,
+        )
+
+
+class Header(NamedTuple):
+    """How compiled code reads an array's header, and the codes that it must find there.
+
+    Attributes:
+        export: The address of a function that fills in a DLTensor, or 0 for NumPy's own struct.
+        stride_unit: The number of bytes that a stride of 1 stands for.
+    """
+
+    export: int
+    dtype: int
+    device: int
+    stride_unit: int
+
+
+class Library(abc.ABC):
+    """An array library.
+
+    Attributes:
+        name: What error messages call one of its arrays.
+        types: The classes of its arrays.
+        mutable: Whether they can be changed in place.
+        is_number: Whether they are plain numbers, which a step converts to NumPy arrays.
+    """
+
+    name: str
+    types: tuple[type, ...]
+    mutable = True
+    is_number = False
+
+    @property
+    def home(self) -> Library:
+        """The library that a step computes with."""
+        return self
+
+    def storage(self, dtype: str) -> str:
+        """Return the dtype that the library keeps when it is asked for this one."""
+        return dtype
+
+    def keeps_scalars(self, layout: Layout) -> bool:
+        """Tell whether a state's clocks and shared scalars go beside such a leaf, or in NumPy."""
+        return False
+
+    @abc.abstractmethod
+    def describe(self, array: Array) -> Layout:
+        """Return an array's layout."""
+
+    @abc.abstractmethod
+    def address(self, array: Array) -> int:
+        """Return the address of the first element, or 0 if the memory is hidden."""
+
+    @abc.abstractmethod
+    def header(self, layout: Layout) -> Header | None:
+        """Say how kernels can reach such an array, or return None if they cannot."""
+
+    @abc.abstractmethod
+    def full(self, like: Array, shape: tuple[int, ...], dtype: str, value: complex) -> Array:
+        """Make an array on the device of `like` and, if the shapes agree, in its memory order."""
+
+    @abc.abstractmethod
+    def copy(self, array: Array, dtype: str | None = None) -> Array:
+        """Copy an array, keeping its memory order."""
+
+    @abc.abstractmethod
+    def allocator(self, layout: Layout) -> Callable[[], Array]:
+        """Return a quick way to make uninitialised arrays of a packed layout."""
+
+    @abc.abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[np.generic]:
+        """Return the values as a NumPy array, which may share their memory."""
+
+    @abc.abstractmethod
+    def from_numpy(self, values: NDArray[np.generic], like: Array) -> Array:
+        """Copy values to the device of `like` and, if the shapes agree, into its memory order."""
+
+    # What the array back end computes with.
+
+    @abc.abstractmethod
+    def apply(self, op: str, *args: Array) -> Array:
+        """Run "where", an elementwise operation of the graph, or "sum" or "max" of everything."""
+
+    @abc.abstractmethod
+    def cast(self, value: Array, dtype: str, like: Array) -> Array:
+        """Convert an array or a Python number to a real dtype, on the device of `like`."""
+
+    @abc.abstractmethod
+    def as_real(self, array: Array) -> Array:
+        """Return a complex array as pairs of reals, and a real one as it is."""
+
+    @abc.abstractmethod
+    def result(self, value: Array, like: Array) -> Array:
+        """Make a new array like `like` from real values that broadcast to `as_real(like)`."""
+
+    @abc.abstractmethod
+    def assign(self, array: Array, value: Array) -> None:
+        """Overwrite an array with another of the same shape."""
+
+    @abc.abstractmethod
+    def add_rows(self, array: Array, indices: Array, values: Array) -> Array:
+        """Add rows to an array of our own, once for each time that an index occurs."""

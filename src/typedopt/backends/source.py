@@ -1,0 +1,326 @@
+"""Generate the source of a variant's kernel.
+
+The text is flat Python for Numba, written in a small vocabulary (`load_float32`, `where`,
+`total`, ...) that a back end supplies. It holds nothing but the library's own names and
+numbers. Its one function is
+
+    kernel(phase, row, start, stop, partials)
+
+`row` is the address of the leaf's cells, laid out by `Kernel`. A sweep covers the elements from
+`start` to `stop` and writes its reductions to `partials`. The tally after it reads `stop` of
+those results, starting at `partials`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from typedopt.graph import context, node, passes, program
+from typedopt.graph.node import Node, Scope
+from typedopt.graph.program import Buffer, Variant
+
+
+class Cell(enum.IntEnum):
+    """The first cells of every row. The addresses of the buffers follow."""
+
+    HYPERPARAMETERS = 0  # The address of their vector.
+    TOTALS = 1  # The address of the results of reductions over the tree.
+    RESULTS = 2  # The address of the results of reductions over this leaf.
+    SIZE = 3
+    FRESH = 4
+    GRAD = 5  # The gradient's address, or 0 if it is None.
+
+
+@attrs.frozen
+class Kernel:
+    """A variant's source, and where it expects its operands.
+
+    Attributes:
+        source: The text.
+        inputs: The cell with the address to read each buffer from.
+        outputs: The cell with the address to write each buffer to: the same, or new memory.
+        cells: The length of a row.
+        results: How many leaf reductions it keeps.
+        storing_phase: The one phase that writes elements, or -1.
+    """
+
+    source: str
+    inputs: dict[Buffer, int]
+    outputs: dict[Buffer, int]
+    cells: int
+    results: int
+    storing_phase: int
+
+
+@attrs.frozen
+class Kernels:
+    """The kernels of one step.
+
+    Attributes:
+        sweeps: For each phase, whether it is a sweep.
+        of: Each variant's kernel.
+        totals: The value that each reduction over the tree starts from.
+        partials: How many float64 values each chunk of a sweep has room for.
+    """
+
+    sweeps: tuple[bool, ...]
+    of: dict[Variant, Kernel]
+    totals: tuple[float, ...]
+    partials: int
+
+
+@functools.lru_cache(maxsize=256)
+def generate(variants: tuple[Variant, ...]) -> Kernels:
+    """Write the kernels of a step whose last variant is that of the step-wide scalars."""
+    lowered = tuple(map(_without_denormals, variants))
+    cut = passes.cut(lowered)
+    width = max(
+        len(phase.reductions)
+        for phases in cut.phases.values()
+        for phase in phases
+        if isinstance(phase, passes.Sweep)
+    )
+    kernels = {
+        variant: _Writer(low, cut.totals, width).kernel(
+            cut.phases[low], last=variant is variants[-1]
+        )
+        for variant, low in zip(variants, lowered, strict=True)
+    }
+    neutrals = tuple(context.neutral(total.op) for total in cut.totals)
+    return Kernels(cut.sweeps, kernels, neutrals, width)
+
+
+def _without_denormals(variant: Variant) -> Variant:
+    """Store denormal slot values as zero.
+
+    A moment that decays under zero gradients would otherwise stick at the smallest denormal,
+    which many processors multiply a hundred times slower, for the rest of the run.
+    """
+    smallest = node.constant(float(np.finfo(variant.dtype).smallest_normal))
+
+    def flush(value: Node, old: Node) -> Node:
+        if value is old or value.scope is not Scope.ELEMENT:
+            return value
+        if node.is_branch(value):
+            test, a, b = value.args
+            return node.where(test, flush(a, old), flush(b, old))
+        return node.where(node.apply("less", node.apply("abs", value), smallest), node.ZERO, value)
+
+    outputs = tuple(
+        (buffer, value if buffer.name == program.PARAM else flush(value, buffer.read()))
+        for buffer, value in variant.outputs
+    )
+    return attrs.evolve(variant, outputs=outputs)
+
+
+_OPERATORS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "negative": "-{}",
+    "abs": "absolute({})",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "logical_and": "{} & {}",
+    "logical_or": "{} | {}",
+}
+
+
+def _expression(op: str, args: Sequence[str]) -> str:
+    return _OPERATORS[op].format(*args) if op in _OPERATORS else f"{op}({', '.join(args)})"
+
+
+def _literal(value: float) -> str:
+    if math.isnan(value):
+        return "NAN"
+    return repr(value).replace("inf", "INF")
+
+
+def _combine(reduction: Node, a: str, b: str) -> str:
+    return _expression("maximum" if reduction.op.endswith("max") else "add", (a, b))
+
+
+class _Writer:
+    def __init__(self, variant: Variant, totals: tuple[Node, ...], width: int) -> None:
+        self.dtype = variant.dtype
+        self.totals = totals
+        self.width = width
+        self.results = [each for each in variant.nodes() if each.op in node.LEAF_REDUCTIONS]
+        self.inputs: dict[Buffer, int] = {}
+        self.outputs: dict[Buffer, int] = {}
+        self.cells = len(Cell)
+        for buffer in variant.buffers:
+            self.inputs[buffer] = Cell.GRAD if buffer.name == program.GRAD else self.new_cell()
+        for buffer, _ in variant.outputs:
+            self.outputs[buffer] = self.new_cell()
+        self.lines = ["def kernel(phase, row, start, stop, partials):", "    cells = words(row)"]
+        self.depth = 1
+        self.variables = 0
+        self.names: dict[Node, str] = {}
+        self.spread: dict[Node, str] = {}
+
+    def new_cell(self) -> int:
+        self.cells += 1
+        return self.cells - 1
+
+    def kernel(self, phases: Sequence[passes.Phase], *, last: bool) -> Kernel:
+        storing = -1
+        for index, phase in enumerate(phases):
+            self.names, self.spread = {}, {}
+            with self.block(f"if phase == {index}:"):
+                if isinstance(phase, passes.Sweep):
+                    self.sweep(phase)
+                    storing = index if phase.stores else storing
+                else:
+                    self.tally(phase, reset=last and index == len(phases) - 1)
+        self.emit("return 0")
+        source = "\n".join(self.lines) + "\n"
+        return Kernel(source, self.inputs, self.outputs, self.cells, len(self.results), storing)
+
+    def emit(self, line: str) -> None:
+        self.lines.append("    " * self.depth + line)
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.emit(header)
+        length = len(self.lines)
+        self.depth += 1
+        yield
+        self.depth -= 1
+        if len(self.lines) == length:
+            self.lines.pop()
+
+    def bind(self, prefix: str, expression: str) -> str:
+        self.variables += 1
+        self.emit(f"{prefix}{self.variables} = {expression}")
+        return f"{prefix}{self.variables}"
+
+    def cell(self, index: int) -> str:
+        return f"cells[{int(index)}]"
+
+    def scalar(self, root: Node) -> str:
+        """Compute a scalar, in float64, unless this phase already has."""
+
+        def is_new(each: Node) -> bool:
+            return each not in self.names and each.op not in node.LEAF_REDUCTIONS
+
+        for each in node.in_order([root], is_new):
+            if each.op == "constant":
+                self.names[each] = _literal(node.value_of(each))
+            elif each not in self.names:
+                self.names[each] = self.bind("s", self.scalar_expression(each))
+        return self.names[root]
+
+    def scalar_expression(self, each: Node) -> str:
+        if each.op in node.LEAF_REDUCTIONS:
+            return f"read_float64({self.cell(Cell.RESULTS)}, {self.results.index(each)})"
+        if each.op in node.TREE_REDUCTIONS:
+            return f"read_float64({self.cell(Cell.TOTALS)}, {self.totals.index(each)})"
+        if each.op == "hyperparameter":
+            return f"read_float64({self.cell(Cell.HYPERPARAMETERS)}, {each.payload})"
+        if each.op == "read":
+            buffer = program.buffer_of(each)
+            return f"read_{buffer.dtype}({self.cell(self.inputs[buffer])}, 0)"
+        if each is program.SIZE:
+            return f"real({self.cell(Cell.SIZE)})"
+        if each in (program.PRESENT, program.FRESH):
+            return f"{self.cell(Cell.GRAD if each is program.PRESENT else Cell.FRESH)} != 0"
+        return _expression(each.op, [self.names[arg] for arg in each.args])
+
+    def element(self, each: Node) -> str:
+        """Name a value inside the loop. A scalar must have been through `hoist`."""
+        return self.names[each] if each.scope is Scope.ELEMENT else self.spread[each]
+
+    def hoist(self, each: Node) -> None:
+        if each.scope is not Scope.ELEMENT and each not in self.spread:
+            dtype = "bool" if each.boolean else self.dtype
+            self.spread[each] = self.bind("c", f"spread_{dtype}({self.scalar(each)})")
+
+    def limit(self, needed: Node, sweep: passes.Sweep) -> str:
+        """Name the index at which a load or store stops: 0 if it is not needed at all."""
+        if needed in (node.TRUE, sweep.needed):
+            return "stop"
+        return self.bind("stop", f"where({self.scalar(needed)}, stop, 0)")
+
+    def sweep(self, sweep: passes.Sweep) -> None:
+        if sweep.needed is node.FALSE:
+            return
+        roots = [each.args[0] for each in sweep.reductions] + [s.value for s in sweep.stores]
+        body = passes.loop_nodes(roots)
+        neutrals = [_literal(context.neutral(each.op)) for each in sweep.reductions]
+        sums = [self.bind("sum", f"spread_float64({neutral})") for neutral in neutrals]
+        with self.block(f"if {self.scalar(sweep.needed)}:"):
+            for each in [arg for each in body for arg in each.args] + roots:
+                self.hoist(each)
+            loads = {
+                read: self.access("load", self.inputs, program.buffer_of(read), needed, sweep)
+                for read, needed in sweep.loads
+            }
+            stores = [
+                (self.access("store", self.outputs, s.buffer, s.needed, sweep), s.value)
+                for s in sweep.stores
+            ]
+            self.emit("i = start")
+            with self.block("while i < stop:"):
+                for each in body:
+                    self.names[each] = self.bind("x", self.loop_expression(each, loads))
+                for each, name, neutral in zip(sweep.reductions, sums, neutrals, strict=True):
+                    term = self.bind(
+                        "x", f"widen({self.element(each.args[0])}, i, stop, {neutral})"
+                    )
+                    term = f"{term} * {term}" if each.op == "sum_squares" else term
+                    self.emit(f"{name} = {_combine(each, name, term)}")
+                for call, value in stores:
+                    self.emit(f"{call}, {self.element(value)})")
+                self.emit("i += STRIDE")
+        for index, (each, name) in enumerate(zip(sweep.reductions, sums, strict=True)):
+            self.emit(f"keep_{'max' if each.op == 'max' else 'sum'}(partials, {index}, {name})")
+
+    def access(
+        self, verb: str, cells: dict[Buffer, int], buffer: Buffer, needed: Node, sweep: passes.Sweep
+    ) -> str:
+        """Return the opening of a call that loads or stores a buffer's elements."""
+        address = self.bind(f"{buffer.name}_{verb}", self.cell(cells[buffer]))
+        return f"{verb}_{buffer.dtype}({address}, i, {self.limit(needed, sweep)}"
+
+    def loop_expression(self, each: Node, loads: dict[Node, str]) -> str:
+        if each.op != "read":
+            return _expression(each.op, [self.element(arg) for arg in each.args])
+        if program.buffer_of(each).dtype == self.dtype:
+            return f"{loads[each]})"
+        return f"to_{self.dtype}({loads[each]}))"
+
+    def tally(self, tally: passes.Tally, *, reset: bool) -> None:
+        if tally.finish:
+            sums = [self.bind("s", _literal(context.neutral(each.op))) for each in tally.finish]
+            self.emit("i = 0")
+            with self.block("while i < stop:"):
+                for index, (each, name) in enumerate(zip(tally.finish, sums, strict=True)):
+                    part = f"read_float64(partials, i * {self.width} + {index})"
+                    self.emit(f"{name} = {_combine(each, name, part)}")
+                self.emit("i += 1")
+            for each, name in zip(tally.finish, sums, strict=True):
+                self.names[each] = name
+                self.write("float64", Cell.RESULTS, self.results.index(each), name)
+        for total, term in tally.terms:
+            value = _combine(total, self.scalar_expression(total), self.scalar(term))
+            self.write("float64", Cell.TOTALS, self.totals.index(total), value)
+        # Every value is computed before the first is written over an input.
+        values = [self.scalar(store.value) for store in tally.stores]
+        for store, value in zip(tally.stores, values, strict=True):
+            self.write(store.buffer.dtype, self.outputs[store.buffer], 0, value)
+        for index, total in enumerate(self.totals if reset else ()):
+            self.write("float64", Cell.TOTALS, index, _literal(context.neutral(total.op)))
+
+    def write(self, dtype: str, cell: int, index: int, value: str) -> None:
+        self.emit(f"write_{dtype}({self.cell(cell)}, {index}, {value})")

@@ -1,0 +1,113 @@
+"""Reach into a stack: find a layer by its class, or change a hyperparameter wherever it is."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TypeVar, cast
+
+import attrs
+
+from typedopt.core.model import survey
+from typedopt.core.optimizer import Optimizer
+from typedopt.core.stack import Stack, inner_optimizers, layers, map_within
+from typedopt.core.state import AnyState, split, state_layers
+from typedopt.core.template import template_of
+from typedopt.errors import HyperparameterError
+
+O = TypeVar("O", bound=Optimizer)
+T = TypeVar("T")
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """Return the end of an error message about an unknown name."""
+    known = sorted(set(choices))
+    nearest = "".join(f"did you mean {n!r}? " for n in difflib.get_close_matches(name, known, 1))
+    return f"{nearest}The choices are {', '.join(known) or 'none'}"
+
+
+def find(stack: Optimizer | AnyState, kind: type[T]) -> T:
+    """Return the one layer of an optimizer, or of a state, that is of a given class."""
+    every = list(layers(stack) if isinstance(stack, Optimizer) else state_layers(stack))
+    found = [layer for layer in every if isinstance(layer, kind)]
+    if len(found) != 1:
+        names = ", ".join(type(layer).__name__ for layer in every)
+        raise LookupError(f"expected one {kind.__name__}, but the layers are {names}")
+    return found[0]
+
+
+def replace(
+    optimizer: O, within: Optimizer | type[Optimizer] | None = None, /, **changes: object
+) -> O:
+    """Return an optimizer with other hyperparameters, for which existing states stay valid.
+
+    Each name goes to the one layer that has it. Changing a number or a schedule compiles nothing.
+
+    Args:
+        optimizer: The stack.
+        within: If several layers have a name, the class of the one to change, or that layer.
+        **changes: The new values.
+    """
+    every = list(layers(optimizer))
+    eligible = [
+        (number, layer)
+        for number, layer in enumerate(every)
+        if within is None or within is layer or within is type(layer)
+    ]
+    if not eligible:
+        raise HyperparameterError(f"{within!r} is not a layer of {optimizer!r}")
+    edits: dict[int, dict[str, object]] = {}
+    for name, value in changes.items():
+        owners = [(number, layer) for number, layer in eligible if name in _names(layer)]
+        if not owners:
+            known = [each for _, layer in eligible for each in _names(layer)]
+            raise HyperparameterError(f"no layer has {name!r}; {did_you_mean(name, known)}")
+        if len(owners) > 1:
+            choices = ", ".join(
+                f"{type(o).__name__}({name}={getattr(o, name)!r})" for _, o in owners
+            )
+            raise HyperparameterError(
+                f"{name!r} is ambiguous: the choices are {choices}; pass the layer or its class, "
+                f"as in replace(optimizer, layer, {name}=...)"
+            )
+        edits.setdefault(owners[0][0], {})[name] = value
+    numbers = iter(range(len(every)))
+
+    def visit(layer: Optimizer) -> Optimizer:
+        own = edits.get(next(numbers), {})
+        values = {f.alias: getattr(layer, f.name) for f in attrs.fields(type(layer)) if f.init}
+        if not own and not inner_optimizers(layer):
+            return layer
+        new = type(layer)(
+            **{name: map_within(visit, value) for name, value in values.items()} | own
+        )
+        if own and not inner_optimizers(layer):
+            _require_same_slots(layer, new)
+        return new
+
+    return cast("O", visit(optimizer))
+
+
+def _names(layer: Optimizer) -> list[str]:
+    """List a layer's hyperparameters, which leaves out the optimizers inside it."""
+    fields = [field for field in attrs.fields(type(layer)) if field.init]
+    values = [getattr(layer, field.name) for field in fields]
+    return [f.name for f, v in zip(fields, values, strict=True) if map_within(type, v) is v]
+
+
+def _require_same_slots(old: Optimizer, new: Optimizer) -> None:
+    stack = Stack(new)
+    if stack.key == Stack(old).key:
+        return
+
+    def slots(optimizer: Optimizer) -> set[str]:
+        own, _ = split(template_of(optimizer, survey(0.0)).state)
+        return {field for field, value in own.items() if value is not None}
+
+    # A slot may outlive the hyperparameter that called for it becoming zero.
+    tolerated = slots(stack.substituted(lambda _, setting: setting.value or 0.5))
+    if changed := (slots(new) - slots(old)) | (slots(old) - tolerated):
+        raise HyperparameterError(
+            f"that would add or drop the slot {min(changed)!r} of {type(old).__name__}, which "
+            "existing states cannot follow; construct a new optimizer and call its init"
+        )

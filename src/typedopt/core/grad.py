@@ -1,0 +1,130 @@
+"""Gradients, as a type of their own."""
+
+from __future__ import annotations
+
+import enum
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, final
+
+import attrs
+import numpy as np
+
+from typedopt.backends.libraries import Array, library_of
+from typedopt.core import trees
+from typedopt.core.sparse import RowsLeaf
+from typedopt.errors import TreeError
+
+P = TypeVar("P")
+Scalar: TypeAlias = float | np.float32
+
+
+def is_inert(leaf: object) -> bool:
+    """Tell whether a gradient's leaf is no gradient: None, or a name or function carried along."""
+    return leaf is None or isinstance(leaf, str | bytes | enum.Enum) or callable(leaf)
+
+
+@final
+@attrs.frozen(eq=False)
+class Grad(Generic[P]):
+    """The gradient with respect to parameters of type `P`.
+
+    It has the parameters' structure but not their type, so neither can be passed for the other.
+    None in place of a leaf or a branch means that there is no gradient for it.
+
+    Attributes:
+        tree: The gradient's values.
+    """
+
+    tree: P
+    __array_ufunc__: ClassVar[None] = None
+
+    def map(self, function: Callable[[Any], object]) -> Grad[P]:
+        """Apply a function to each leaf that has a gradient."""
+
+        def visit(leaf: object) -> object:
+            return leaf if is_inert(leaf) else function(leaf)
+
+        return Grad(trees.map_leaves(visit, self.tree, "gradient"))
+
+    def norm(self) -> float:
+        """Return the Euclidean norm of all leaves together, computed in float64."""
+        _, names, leaves = trees.flatten(self.tree, "gradient")
+        pairs = zip(names, leaves, strict=True)
+        return math.sqrt(
+            sum(_sum_squares(name, leaf) for name, leaf in pairs if not is_inert(leaf))
+        )
+
+    def __add__(self, other: Grad[P]) -> Grad[P]:
+        return Grad(_combine(self.tree, _unbox(other), subtract=False))
+
+    def __sub__(self, other: Grad[P]) -> Grad[P]:
+        return Grad(_combine(self.tree, _unbox(other), subtract=True))
+
+    def __neg__(self) -> Grad[P]:
+        return self * -1
+
+    def __mul__(self, factor: Scalar) -> Grad[P]:
+        number = _scalar(factor)
+        return self.map(lambda leaf: leaf * number)
+
+    def __rmul__(self, factor: Scalar) -> Grad[P]:
+        return self * factor
+
+    def __truediv__(self, divisor: Scalar) -> Grad[P]:
+        number = _scalar(divisor)
+        return self.map(lambda leaf: leaf / number)
+
+
+def _unbox(other: object) -> object:
+    if not isinstance(other, Grad):
+        raise TypeError(
+            f"a Grad combines only with another Grad, not with {type(other).__name__}; "
+            "to move parameters, use an optimizer's update"
+        )
+    return other.tree
+
+
+def _scalar(value: object) -> float:
+    """Return a Python float, which unlike NumPy's leaves a float32 array in float32."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"a Grad is scaled by a real number, not by {type(value).__name__}")
+    return float(value)
+
+
+def _sum_squares(name: str, leaf: Array) -> float:
+    values = leaf.coalesced() if isinstance(leaf, RowsLeaf) else leaf
+    library = library_of(values)
+    if library is None:
+        raise TreeError(f"{trees.label('gradient', name)} is {type(leaf).__name__}, not an array")
+    flat = np.ravel(library.to_numpy(values), order="K")
+    parts = (flat.real, flat.imag) if np.iscomplexobj(flat) else (flat,)
+    return sum(float(np.einsum("i,i", part, part, dtype=np.float64)) for part in parts)
+
+
+def _combine(left: Any, right: Any, *, subtract: bool, name: str = "") -> Any:
+    if is_inert(right):
+        return left if left is not None else right
+    if left is None:
+        return (-Grad(right)).tree if subtract else right
+    structure, names, leaves = trees.flatten(left, "gradient")
+    if structure is not None:
+        cure = "both gradients must have the same structure"
+        others = trees.leaves_like(structure, right, "gradient", cure, optional=True)
+        sums = [
+            _combine(a, b, subtract=subtract, name=name)
+            for name, a, b in zip(names, leaves, others, strict=True)
+        ]
+        return trees.unflatten(left, structure, sums)
+    if isinstance(left, RowsLeaf) or isinstance(right, RowsLeaf):
+        right = right * -1.0 if subtract else right
+        rows, other = (left, right) if isinstance(left, RowsLeaf) else (right, left)
+        return rows.added_to(other, trees.label("gradient", name))
+    found = [tuple(np.shape(x)) if library_of(x) else type(x).__name__ for x in (left, right)]
+    if found[0] != found[1] or not library_of(left):
+        raise TreeError(
+            f"{trees.label('gradient', name)} is {found[0]} in one Grad and {found[1]} in the "
+            "other; both must be arrays of the same shape"
+        )
+    return left - right if subtract else left + right

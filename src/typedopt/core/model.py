@@ -1,0 +1,175 @@
+"""Survey a tree of parameters, and check gradients and slots against it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from typedopt.backends import overlap
+from typedopt.backends.libraries import Array, Layout, describe
+from typedopt.backends.libraries.base import FLOATS
+from typedopt.core import trees
+from typedopt.core.grad import Grad, is_inert
+from typedopt.core.slots import Slot
+from typedopt.core.sparse import RowsLeaf
+from typedopt.core.state import State
+from typedopt.core.trees import label
+from typedopt.errors import TreeError
+from typedopt.graph.node import Scope
+
+STATE_CURE = "use the state that this optimizer's init made for these parameters"
+
+
+@attrs.frozen
+class Model:
+    """A tree of parameters.
+
+    Attributes:
+        tree: The tree itself.
+        flat: Its structure, names and leaves.
+        layouts: The layout of each floating-point leaf, by position. Other leaves pass through.
+    """
+
+    tree: Any
+    flat: trees.Flat
+    layouts: dict[int, Layout]
+
+    def placeholders(self) -> Any:
+        """Return the tree that an optimizer's own `init` is given."""
+        slots: list[Slot | None] = [None] * len(self.flat.leaves)
+        for leaf, layout in self.layouts.items():
+            name = self.flat.names[leaf]
+            slots[leaf] = Slot(Scope.ELEMENT, layout.shape, layout.dtype, None, leaf, name)
+        return trees.unflatten(self.tree, self.flat.structure, slots)
+
+    def refuse_sharing(self) -> None:
+        """Raise if two parameters share elements."""
+        located = {
+            leaf: (layout.library.address(self.flat.leaves[leaf]), layout)
+            for leaf, layout in self.layouts.items()
+        }
+        for pair in overlap.sharing_pairs(located):
+            raise sharing_error(*(label("parameter", self.flat.names[leaf]) for leaf in pair))
+
+
+def survey(params: object) -> Model:
+    """Take stock of a tree of parameters."""
+    if isinstance(params, Grad | State):
+        raise TypeError(
+            f"got a {type(params).__name__} where the parameters belong; "
+            "the calls are init(params) and update(grads, state, params)"
+        )
+    flat = trees.flatten(params)
+    layouts = {}
+    for leaf, (name, value) in enumerate(zip(flat.names, flat.leaves, strict=True)):
+        layout = describe(value)
+        if layout and layout.inexact:
+            _require_supported(layout, label("parameter", name))
+            layouts[leaf] = layout
+    if not layouts:
+        found = ", ".join(sorted({summary(value) for value in flat.leaves})[:3]) or "nothing"
+        raise TreeError(
+            f"the parameters have no floating-point leaf, only {found}; pass floating-point "
+            "arrays, alone or in dicts, lists, tuples, dataclasses or attrs classes"
+        )
+    return Model(params, flat, layouts)
+
+
+def summary(value: object) -> str:
+    """Say in a few words what a leaf is."""
+    layout = describe(value)
+    if layout is None:
+        return "None" if value is None else f"a {type(value).__name__}"
+    return f"a {layout.library.name} of {layout.dtype}"
+
+
+def sharing_error(first: str, second: str) -> TreeError:
+    """Return the error for two arrays that share elements."""
+    return TreeError(
+        f"{first} and {second} share memory, so a step would write it twice; "
+        "list a tied weight once and add up its gradients, or copy one of the two"
+    )
+
+
+def _require_supported(layout: Layout, place: str) -> None:
+    if layout.dtype not in FLOATS:
+        raise TreeError(
+            f"{place} has dtype {layout.dtype}; convert it to one of {', '.join(FLOATS)}"
+        )
+
+
+def _require_beside(layout: Layout, param: Layout, place: str) -> None:
+    found, expected = [f"a {each.library.home.name} on {each.device}" for each in (layout, param)]
+    if found != expected:
+        raise TreeError(f"{place} is {found}, but its parameter is {expected}; move it there")
+
+
+def require_writable(layout: Layout, place: str) -> None:
+    """Raise unless a step can write an array in place."""
+    if not layout.writable:
+        what = "read-only" if layout.library.mutable else f"a {layout.library.name}"
+        raise TreeError(
+            f"{place} is {what}, so update_inplace cannot change it; "
+            "use update, or pass a writable array"
+        )
+    if overlap.overlaps_itself(layout):
+        raise TreeError(f"{place} is broadcast or overlaps itself; pass a copy of it")
+
+
+def refuse_gradient(grad: object, param: object, name: str) -> None:
+    """Raise if a leaf that passes through is given a gradient."""
+    if not is_inert(grad):
+        raise TreeError(
+            f"{label('parameter', name)} is {summary(param)}, which cannot be trained, yet it has "
+            "a gradient; make it floating-point, or give None as its gradient"
+        )
+
+
+def gradient_layout(grad: Array, param: Layout, name: str) -> Layout:
+    """Check a gradient against its parameter. If it is None or sparse, describe a dense one."""
+    place = label("gradient", name)
+    if grad is None:
+        return param.packed()
+    values = grad.values if isinstance(grad, RowsLeaf) else grad
+    layout = describe(float(grad) if type(grad) is int else values)
+    if layout is None or not layout.inexact:
+        raise TreeError(f"{place} is {summary(values)}; pass a floating-point array, or None")
+    _require_supported(layout, place)
+    _require_beside(layout, param, place)
+    if ("complex" in layout.dtype) != ("complex" in param.dtype):
+        raise TreeError(
+            f"{place} is {layout.dtype}, but its parameter is {param.dtype}; "
+            "both must be real or both complex"
+        )
+    if isinstance(grad, RowsLeaf):
+        grad.checked(param.shape, place)
+        dense = attrs.evolve(param, dtype=layout.dtype, itemsize=layout.itemsize)
+        return dense.packed(range(len(param.shape)))
+    if layout.shape != param.shape:
+        raise TreeError(
+            f"{place} has shape {layout.shape}, but its parameter has shape {param.shape}; "
+            "reshape it, since gradients are never broadcast"
+        )
+    return layout
+
+
+def slot_layout(value: Array, slot: Slot | None, param: Layout | None, name: str) -> Layout | None:
+    """Check one leaf of a state against its template."""
+    layout = describe(value)
+    place = label("state", name)
+    if slot is None and value is None:
+        return None
+    if slot is None or layout is None:
+        expected = "None" if slot is None else "an array"
+        raise TreeError(f"{place} is {summary(value)} where {expected} was expected; {STATE_CURE}")
+    if slot.counted is not None and layout.shape != slot.shape:
+        raise TreeError(f"the state was made for another number of leaves; {STATE_CURE}")
+    if (layout.shape, layout.dtype) != (slot.shape, layout.library.storage(slot.dtype)):
+        raise TreeError(
+            f"{place} is {layout.dtype} of shape {layout.shape} where {slot.dtype} of shape "
+            f"{slot.shape} was expected; {STATE_CURE}"
+        )
+    if param is not None:
+        _require_beside(layout, param, place)
+    return layout

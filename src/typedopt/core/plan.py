@@ -1,0 +1,142 @@
+"""A plan: a function that takes a step quickly, for arguments like those it was made from."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from typedopt.backends.job import Job, Rows, Runner
+from typedopt.backends.libraries import Array, Layout, describe, library_of
+from typedopt.backends.overlap import SharedMemoryError
+from typedopt.core.access import Script
+from typedopt.core.grad import Grad, is_inert
+from typedopt.core.model import sharing_error
+from typedopt.core.planning import Analysis, Mode, Role, Source
+from typedopt.core.sparse import RowsLeaf
+from typedopt.core.state import clock_of, state_layers
+
+# Takes the gradient, state, parameters, `Stack` and run-time values. It returns None, having
+# changed nothing, if they are not what it was made for.
+Plan: TypeAlias = Callable[..., Any]
+
+
+def used_values(job: Job) -> frozenset[object]:
+    """Return the indices of the run-time values that a job reads."""
+    nodes = (each for variant in job.variants() for each in variant.nodes())
+    return frozenset(each.payload for each in nodes if each.op == "hyperparameter")
+
+
+def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) -> Plan:
+    """Generate the plan for a call. It keeps no reference to the call's arrays."""
+    job, model, template = analysis.job, analysis.model, analysis.template
+    script = Script("grads", "state", "params", "stack", "values")
+    names = {
+        Role.PARAMETER: script.unpack("params", model.flat.structure, model.tree),
+        Role.STATE: script.unpack("state", template.flat.structure, state),
+    }
+    if isinstance(grads, Grad):
+        script.require_type("grads", Grad)
+        script.check("tree = grads.tree")
+        names[Role.GRADIENT] = script.unpack(
+            "tree", model.flat.structure, grads.tree, optional=True
+        )
+    _guard_the_rest(script, analysis, names)
+
+    clocks = [names[Role.STATE][clock_of(each).position] for each in state_layers(template.state)]
+    used = script.constant(used_values(job))
+    script.run(f"if stack.scheduled: values = stack.now(values, ({', '.join(clocks)},), {used})")
+    inputs = [
+        _input(script, analysis, names[source.role][source.position], source, job.layouts[index])
+        for index, source in analysis.sources.items()
+    ]
+    places = {index: analysis.place(source) for index, source in analysis.sources.items()}
+    script.run(f"try: results = {script.constant(run)}((values, {', '.join(inputs)}))")
+    script.run(f"except {script.constant(SharedMemoryError)} as error:")
+    script.run(f" raise {script.constant(sharing_error)}(")
+    script.run(f"  *map({script.constant(places)}.get, error.arrays)) from None")
+    script.run("if results is None: return None")
+    if analysis.mode is Mode.INPLACE:
+        script.run("return True")
+    else:
+        _return_trees(script, analysis, names, state)
+    return script.compiled()
+
+
+def _guard_the_rest(script: Script, analysis: Analysis, names: dict[Role, list[str]]) -> None:
+    """Check the leaves that the back end never sees."""
+    sent = set(analysis.sources.values())
+    for position, name in enumerate(names[Role.STATE]):
+        if Source(Role.STATE, position) not in sent:
+            script.require(f"{name} is None")
+    for leaf, value in enumerate(analysis.model.flat.leaves):
+        name = names[Role.PARAMETER][leaf]
+        grad = names[Role.GRADIENT][leaf] if Role.GRADIENT in names else "None"
+        if analysis.is_bystander(leaf):
+            script.require(f"{grad} is None")
+        if Source(Role.PARAMETER, leaf) not in sent:
+            script.require_type(name, type(value))
+            if hasattr(value, "dtype") and library_of(value):
+                script.require(f"{name}.dtype == {script.constant(value.dtype)}")
+            if leaf not in analysis.model.layouts:
+                script.require(f"{script.constant(is_inert)}({grad})")
+
+
+def _input(script: Script, analysis: Analysis, name: str, source: Source, layout: Layout) -> str:
+    """Return the expression that turns a leaf into an array of the job."""
+    value = analysis.value(source)
+    library = library_of(value)
+    if isinstance(value, RowsLeaf):
+        check = functools.partial(_rows, layout, analysis.place(source))
+        script.check(f"{name} = {script.constant(check)}({name})")
+        script.require(f"{name} is not None")
+    elif library and library.is_number:
+        script.require_type(name, type(value))
+        return f"{script.constant(np.array)}({name}, {script.constant(layout.dtype)})"
+    return name
+
+
+def _rows(layout: Layout, place: str, leaf: object) -> Rows | None:
+    if not isinstance(leaf, RowsLeaf):
+        return None
+    found = describe(leaf.values)
+    if not found or (found.library, found.dtype, found.device) != (
+        layout.library,
+        layout.dtype,
+        layout.device,
+    ):
+        return None
+    return leaf.checked(layout.shape, place)
+
+
+def _return_trees(
+    script: Script, analysis: Analysis, names: dict[Role, list[str]], state: object
+) -> None:
+    results = script.variables(len(analysis.job.outputs))
+    script.run(f"[{', '.join(results)}] = results")
+    new = {analysis.sources[i]: name for i, name in zip(analysis.job.outputs, results, strict=True)}
+
+    def leaves(role: Role) -> Sequence[str]:
+        sources = [Source(role, position) for position in range(len(names[role]))]
+        return [
+            _output(script, analysis.value(source), old, new.get(source))
+            for source, old in zip(sources, names[role], strict=True)
+        ]
+
+    model, template = analysis.model, analysis.template
+    trees = [script.pack("params", model.flat.structure, model.tree, leaves(Role.PARAMETER))]
+    if analysis.mode is Mode.PURE:
+        trees.insert(0, script.pack("state", template.flat.structure, state, leaves(Role.STATE)))
+    script.run(f"return {', '.join(trees)},")
+
+
+def _output(script: Script, value: Array, old: str, new: str | None) -> str:
+    """Return the expression for a leaf of the result, which shares no memory with the input."""
+    library = library_of(value)
+    if library is None:
+        return old
+    if library.is_number:
+        return f"{script.constant(type(value))}({new}[()])" if new else old
+    return new or f"{script.constant(library.copy)}({old})"

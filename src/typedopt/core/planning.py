@@ -1,0 +1,187 @@
+"""Check a call in full, and turn it into a job for a back end."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+import attrs
+
+from typedopt.backends.job import Job, Place, Task
+from typedopt.backends.libraries import NUMPY, Array, Layout
+from typedopt.core import model as checks
+from typedopt.core import trees
+from typedopt.core.grad import Grad
+from typedopt.core.model import STATE_CURE, survey
+from typedopt.core.sparse import RowsLeaf
+from typedopt.core.stack import Stack
+from typedopt.core.state import State, state_layers
+from typedopt.core.step import Facts
+from typedopt.core.template import template_for
+from typedopt.core.tracing import Entry, Tracer
+from typedopt.graph import program, rows
+from typedopt.graph.program import Buffer
+
+
+class Mode(enum.IntEnum):
+    """The three calls that run a traced stack."""
+
+    INPLACE = 0
+    PURE = 1
+    EVAL = 2
+
+
+class Role(enum.StrEnum):
+    """The three trees of a call."""
+
+    GRADIENT = "gradient"
+    STATE = "state"
+    PARAMETER = "parameter"
+
+
+class Source(NamedTuple):
+    """Where an array of the job comes from: a tree, and a position among its leaves."""
+
+    role: Role
+    position: int
+
+
+class Analysis:
+    """One call's arguments, checked, and the job that would take its step.
+
+    Attributes:
+        model: The parameters.
+        template: What the state is like.
+        leaves: The leaves of each tree.
+        sources: Where each of the job's arrays is from, by its index in the job.
+        job: The job.
+    """
+
+    def __init__(
+        self, stack: Stack, mode: Mode, grads: object, state: object, params: object
+    ) -> None:
+        if mode is not Mode.EVAL and not isinstance(grads, Grad):
+            raise TypeError(
+                f"got a {type(grads).__name__} where the gradient belongs; wrap it as Grad(tree)"
+            )
+        if not isinstance(state, State):
+            raise TypeError(f"got a {type(state).__name__} where the state belongs; {STATE_CURE}")
+        self.stack, self.mode = stack, mode
+        self.model = model = survey(params)
+        actual = dict(enumerate(state_layers(state)))
+        self.template = template = template_for(
+            stack, model, lambda layer, field: getattr(actual.get(layer), field, None) is not None
+        )
+        tree = grads.tree if isinstance(grads, Grad) else None
+        cure = "a gradient has the structure of the parameters, with None for what it leaves out"
+        self.leaves = {
+            Role.PARAMETER: model.flat.leaves,
+            Role.STATE: trees.leaves_like(template.flat.structure, state, "state", STATE_CURE),
+            Role.GRADIENT: trees.leaves_like(
+                model.flat.structure, tree, "gradient", cure, optional=True
+            ),
+        }
+        self.sources: dict[int, Source] = {}
+        self._layouts = [NUMPY.describe(stack.values)]
+        self._outputs: list[int] = []
+        self._state_arrays = self._add_state()
+        self.job = self._job(Tracer(stack, template, evaluating=mode is Mode.EVAL))
+
+    def place(self, source: Source) -> str:
+        """Name an array for an error message."""
+        flat = self.template.flat if source.role is Role.STATE else self.model.flat
+        return trees.label(source.role, flat.names[source.position])
+
+    def value(self, source: Source) -> Array:
+        """Return the leaf that an array came from in this call."""
+        return self.leaves[source.role][source.position]
+
+    def is_bystander(self, leaf: int | None) -> bool:
+        """Tell whether a leaf is a plain number that `update_inplace` is not asked to change."""
+        return (
+            self.mode is Mode.INPLACE
+            and leaf in self.model.layouts
+            and self.model.layouts[leaf].library.is_number
+            and self.leaves[Role.GRADIENT][leaf] is None
+        )
+
+    def _add(self, source: Source, layout: Layout, leaf: int | None, *, output: bool) -> int:
+        if output and self.mode is Mode.INPLACE and not self.is_bystander(leaf):
+            checks.require_writable(layout, self.place(source))
+        if layout.library.is_number:
+            layout = attrs.evolve(layout, library=NUMPY, kind=NUMPY.types[0], writable=True)
+        index = len(self._layouts)
+        self._layouts.append(layout)
+        self.sources[index] = source
+        if output:
+            self._outputs.append(index)
+        return index
+
+    def _add_state(self) -> dict[int, Layout]:
+        _, names, slots = self.template.flat
+        layouts = {}
+        for position, (value, slot) in enumerate(zip(self.leaves[Role.STATE], slots, strict=True)):
+            param = self.model.layouts.get(slot.leaf) if slot else None
+            if layout := checks.slot_layout(value, slot, param, names[position]):
+                layouts[position] = layout
+        return layouts
+
+    def _job(self, tracer: Tracer) -> Job:
+        names, grads = self.model.flat.names, self.leaves[Role.GRADIENT]
+        grad_layouts = {}
+        for leaf, (name, param) in enumerate(zip(names, self.model.flat.leaves, strict=True)):
+            if leaf in self.model.layouts:
+                grad_layouts[leaf] = checks.gradient_layout(
+                    grads[leaf], self.model.layouts[leaf], name
+                )
+            else:
+                checks.refuse_gradient(grads[leaf], param, name)
+        params = {
+            leaf: self._add(
+                Source(Role.PARAMETER, leaf), self.model.layouts[leaf], leaf, output=True
+            )
+            for leaf in tracer.leaves
+        }
+        arrays = {
+            at: self._add(
+                Source(Role.STATE, at),
+                layout,
+                self.template.flat.leaves[at].leaf,
+                output=self.mode is not Mode.EVAL,
+            )
+            for at, layout in self._state_arrays.items()
+        }
+
+        def placed(entries: dict[Buffer, Entry]) -> dict[Buffer, Place]:
+            return {buffer: Place(arrays[at], index) for buffer, (at, index) in entries.items()}
+
+        shared = placed(tracer.shared)
+        tasks = [
+            self._task(
+                tracer, leaf, param, grad_layouts[leaf], shared | placed(tracer.entries(leaf))
+            )
+            for leaf, param in params.items()
+        ]
+        tasks.append(Task(tracer.shared_variant(), shared))
+        return Job(tasks, self._layouts, self._outputs, fresh=self.mode is not Mode.INPLACE)
+
+    def _task(
+        self, tracer: Tracer, leaf: int, param: int, gradient: Layout, places: dict[Buffer, Place]
+    ) -> Task:
+        layout = self.model.layouts[leaf]
+        sparse = isinstance(self.leaves[Role.GRADIENT][leaf], RowsLeaf)
+        facts = Facts(self.model.flat.names[leaf], layout.shape)
+        variant = tracer.variant(leaf, facts, layout.dtype, gradient.dtype, sparse=sparse)
+        grad = None
+        if self.mode is not Mode.EVAL:
+            grad = self._add(Source(Role.GRADIENT, leaf), gradient, leaf, output=False)
+        for buffer in variant.buffers:
+            if buffer not in places:
+                places[buffer] = Place(param if buffer.name == program.PARAM or not grad else grad)
+        rows_only = sparse and rows.only_listed_rows_matter(variant, self._zeros())
+        return Task(variant, places, param, grad, sparse, rows_only)
+
+    def _zeros(self) -> set[program.Node]:
+        settings = self.stack.settings.items()
+        zeros = [index for index, each in settings if not callable(each.value) and each.value == 0]
+        return set(map(program.hyperparameter, zeros))

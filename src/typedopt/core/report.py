@@ -1,0 +1,75 @@
+"""Show what a stack does with some parameters, without allocating or compiling anything."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from typedopt.backends import source
+from typedopt.core.model import Model, survey
+from typedopt.core.optimizer import Optimizer
+from typedopt.core.stack import Stack, path
+from typedopt.core.step import Facts, matches_any
+from typedopt.core.template import Template, template_of
+from typedopt.core.tracing import Tracer
+from typedopt.graph.program import Variant
+
+
+def _trace(
+    optimizer: Optimizer, model: Model
+) -> tuple[Template, dict[int, Variant], source.Kernels]:
+    template = template_of(optimizer, model)
+    tracer = Tracer(Stack(optimizer), template, evaluating=False)
+    variants = {}
+    for leaf in tracer.leaves:
+        layout = model.layouts[leaf]
+        facts = Facts(model.flat.names[leaf], layout.shape)
+        variants[leaf] = tracer.variant(leaf, facts, layout.dtype, layout.dtype, sparse=False)
+    every = (*dict.fromkeys(variants.values()), tracer.shared_variant())
+    return template, variants, source.generate(every)
+
+
+def describe(optimizer: Optimizer, params: object) -> str:
+    """Return a table of each leaf's optimizer, decay and state, and the passes of a step."""
+    model = survey(params)
+    template, _, kernels = _trace(optimizer, model)
+    sizes: dict[int | None, int] = {}
+    for slot in filter(None, template.flat.leaves):
+        size = math.prod(slot.shape) * np.dtype(slot.dtype).itemsize
+        sizes[slot.leaf] = sizes.get(slot.leaf, 0) + size
+    rows = [("leaf", "shape", "dtype", "optimizer", "decay", "state bytes")]
+    for leaf, name in enumerate(model.flat.names):
+        layout = model.layouts.get(leaf)
+        if layout is None:
+            rows.append((name, "", "", "(not floating-point)", "", ""))
+            continue
+        layers = path(optimizer, name)
+        route = " > ".join(type(layer).__name__ for layer in layers) or "Frozen"
+        decay = " and ".join(filter(None, (_decay(layer, name) for layer in layers))) or "none"
+        rows.append(
+            (name, str(layout.shape), layout.dtype, route, decay, f"{sizes.get(leaf, 0):,}")
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines.append(f"state: {sum(sizes.values()):,} bytes; passes over memory: {sum(kernels.sweeps)}")
+    return "\n".join(lines)
+
+
+def _decay(layer: Optimizer, name: str) -> str:
+    value = getattr(layer, "weight_decay", 0)
+    if not value or matches_any(name, getattr(layer, "exclude_from_weight_decay", ())):
+        return ""
+    return "scheduled" if callable(value) else f"{value:g}"
+
+
+def kernel_source(optimizer: Optimizer, params: object) -> str:
+    """Return the source of the kernels that a step with dense gradients runs."""
+    model = survey(params)
+    _, variants, kernels = _trace(optimizer, model)
+    parts = []
+    for variant, kernel in kernels.of.items():
+        names = [repr(model.flat.names[leaf]) for leaf, v in variants.items() if v is variant]
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        parts.append(f"# For {', '.join(names[:3]) or 'the shared scalars'}{more}\n{kernel.source}")
+    return "\n".join(parts)

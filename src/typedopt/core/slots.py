@@ -1,0 +1,96 @@
+"""Placeholders for the arrays of a state, and the functions that an `init` makes them with.
+
+An optimizer's own `init` sees a placeholder for each parameter and returns a template of its
+state. The one template then serves to allocate a state, to check one and to load one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import attrs
+
+from typedopt.core import trees
+from typedopt.errors import RuleError
+from typedopt.graph.node import Scope
+from typedopt.graph.tensor import Tensor
+
+P = TypeVar("P")
+
+
+@attrs.frozen
+class Slot(trees.Opaque):
+    """One array of a state.
+
+    Attributes:
+        scope: Whether it has a value for each element, for the leaf or for the whole step.
+        shape: Its shape.
+        dtype: Its dtype.
+        fill: Its initial value, or None for a copy of the parameter.
+        leaf: The position of its parameter among the leaves, if it has one.
+        name: That parameter's name.
+        counted: For a clock, the leaves whose updates it counts.
+        position: Its own position among the state's leaves, once that is known.
+    """
+
+    scope: Scope
+    shape: tuple[int, ...]
+    dtype: str
+    fill: float | None
+    leaf: int | None = None
+    name: str = ""
+    counted: tuple[int, ...] | None = None
+    position: int = -1
+
+    def __array__(self, *_: object, **__: object) -> None:
+        raise RuleError(_USE_HELPERS)
+
+
+_USE_HELPERS = (
+    "inside `init`, leaves are placeholders: make slots with zeros_like(params), "
+    "full_like(params, value), scalars_like(params), scalar(value), or params itself for a copy"
+)
+
+
+def map_slots(function: Callable[[Slot], Slot | None], params: P) -> P:
+    """Apply a function to each placeholder of a tree."""
+
+    def visit(leaf: object) -> Slot | None:
+        if leaf is not None and not isinstance(leaf, Slot):
+            raise RuleError(f"got {type(leaf).__name__}; {_USE_HELPERS}")
+        return leaf and function(leaf)
+
+    return trees.map_leaves(visit, params)
+
+
+def full_like(params: P, value: float) -> P:
+    """In an `init`: a slot of each parameter's shape, filled with `value`."""
+    return map_slots(lambda slot: attrs.evolve(slot, fill=float(value)), params)
+
+
+def zeros_like(params: P) -> P:
+    """In an `init`: a slot of each parameter's shape, filled with zeros."""
+    return full_like(params, 0.0)
+
+
+def scalars_like(params: P, value: float = 0.0) -> P:
+    """In an `init`: a slot of one float64 for each parameter."""
+    return map_slots(
+        lambda slot: Slot(Scope.LEAF, (), "float64", float(value), slot.leaf, slot.name), params
+    )
+
+
+def scalar(value: float = 0.0) -> Tensor:
+    """In an `init`: one float64 that all leaves share. Outside a rule, read it with `float`."""
+    return cast("Tensor", Slot(Scope.STEP, (), "float64", float(value)))
+
+
+def select(params: P, wanted: Callable[[str], bool]) -> P:
+    """In an `init`: the parameters whose names pass a test, with None for the others."""
+    return map_slots(lambda slot: slot if wanted(slot.name) else None, params)
+
+
+def names_in(params: object) -> list[str]:
+    """In an `init`: the names of the parameters."""
+    return [slot.name for slot in trees.flatten(params).leaves if slot is not None]

@@ -1,0 +1,97 @@
+"""Row-sparse gradients."""
+
+from __future__ import annotations
+
+from typing import ClassVar, TypeVar, cast, final
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from typedopt.backends.job import Rows
+from typedopt.backends.libraries import NUMPY, Array, Library, library_of
+from typedopt.core.trees import Opaque
+from typedopt.errors import TreeError
+
+A = TypeVar("A")
+
+
+def SparseRows(indices: ArrayLike, values: A) -> A:  # noqa: N802 - It stands for a kind of leaf.
+    """Return a gradient leaf that is zero outside some rows, such as an embedding table's.
+
+    It has the static type of `values`, so it fits wherever the dense gradient would.
+
+    Args:
+        indices: Positions along the parameter's first axis, in an array of any shape. The rows
+            of a repeated index are added up.
+        values: One row for each index: its shape is that of `indices`, then that of a row.
+    """
+    library = library_of(values)
+    if library is None or not hasattr(values, "reshape"):
+        raise TreeError(f"SparseRows needs an array of values, but got {type(values).__name__}")
+    positions = (library_of(indices) or NUMPY).to_numpy(indices)
+    shape = tuple(np.shape(cast("Array", values)))
+    if positions.size and positions.dtype.kind not in "iu":
+        raise TreeError(f"SparseRows needs integer indices, but got {positions.dtype}")
+    if shape[: positions.ndim] != positions.shape:
+        raise TreeError(
+            f"SparseRows got indices of shape {positions.shape} and values of shape {shape}; "
+            "give one row of values for each index"
+        )
+    rows = values.reshape(positions.size, *shape[positions.ndim :])
+    return cast("A", RowsLeaf(positions.astype(np.int64).ravel(), rows))
+
+
+@final
+@attrs.frozen(eq=False)
+class RowsLeaf(Opaque):
+    """What `SparseRows` returns: a vector of indices, and a row of values for each."""
+
+    indices: NDArray[np.int64]
+    values: Array
+    __array_ufunc__: ClassVar[None] = None
+
+    def __mul__(self, factor: float) -> RowsLeaf:
+        return RowsLeaf(self.indices, self.values * factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> RowsLeaf:
+        return RowsLeaf(self.indices, self.values / divisor)
+
+    @property
+    def library(self) -> Library:
+        """The library of the values."""
+        return library_of(self.values) or NUMPY
+
+    def checked(self, shape: tuple[int, ...], place: str) -> Rows:
+        """Return the rows for a back end, if they fit a leaf of this shape."""
+        if not shape or tuple(self.values.shape[1:]) != shape[1:]:
+            raise TreeError(
+                f"{place} has rows of shape {tuple(self.values.shape[1:])}, but the leaf has "
+                f"shape {shape}; give whole rows along its first axis"
+            )
+        outside = self.indices.view(np.uint64) >= shape[0]
+        if outside.any():
+            raise TreeError(
+                f"{place} lists row {self.indices[outside][0]}, but the leaf has {shape[0]} "
+                f"rows; indices must be from 0 to {shape[0] - 1}"
+            )
+        return Rows(self.indices, self.values)
+
+    def coalesced(self) -> Array:
+        """Return one row for each distinct index."""
+        rows, inverse = np.unique(self.indices, return_inverse=True)
+        shape, library = (len(rows), *self.values.shape[1:]), self.library
+        zeros = library.full(self.values, shape, library.describe(self.values).dtype, 0)
+        return library.add_rows(zeros, inverse, self.values)
+
+    def added_to(self, other: Array, place: str) -> Array:
+        """Return the sum with another gradient of the same leaf, sparse if both are."""
+        if not isinstance(other, RowsLeaf):
+            rows = self.checked(tuple(np.shape(other)), place)
+            return self.library.add_rows(self.library.copy(other), *rows)
+        if self.values.shape[1:] != other.values.shape[1:]:
+            raise TreeError(f"{place} has rows of different shapes in the two gradients")
+        values = self.library.apply("concatenate", [self.values, other.values])
+        return RowsLeaf(np.concatenate([self.indices, other.indices]), values)

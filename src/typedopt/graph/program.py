@@ -1,0 +1,76 @@
+"""A traced step: what each kind of leaf writes, in terms of what it reads."""
+
+from __future__ import annotations
+
+import functools
+from typing import cast
+
+import attrs
+
+from typedopt.graph import node
+from typedopt.graph.node import Node, Scope
+
+
+@attrs.frozen(cache_hash=True)
+class Buffer:
+    """Memory that a step reads or writes.
+
+    Attributes:
+        name: An identifier made by the library, safe to put in generated source.
+        scope: Whether it holds a value per element, per leaf or per step.
+        dtype: How it is stored. Reading converts it to the variant's dtype, or to float64
+            if it is a scalar.
+    """
+
+    name: str
+    scope: Scope
+    dtype: str
+
+    def read(self) -> Node:
+        """Return the buffer's value before the step."""
+        return node.make("read", self.scope, payload=self)
+
+
+GRAD = "grad"
+PARAM = "param"
+LISTED = "listed"  # 1 in the rows that a sparse gradient lists, 0 in the others.
+
+PRESENT = node.make("present", Scope.LEAF, boolean=True)  # The leaf's gradient is not None.
+SIZE = node.make("size", Scope.LEAF)
+# The outputs are new arrays, so they must be written even where nothing changed.
+FRESH = node.make("fresh", Scope.STEP, boolean=True)
+
+
+def hyperparameter(index: int) -> Node:
+    """Return an entry of the vector of run-time hyperparameters."""
+    return node.make("hyperparameter", Scope.STEP, payload=index)
+
+
+def buffer_of(read: Node) -> Buffer:
+    """Return the buffer that a "read" node reads."""
+    return cast("Buffer", read.payload)
+
+
+@attrs.frozen(cache_hash=True, slots=False)
+class Variant:
+    """The step of every leaf that has the same dtypes and takes one path through the rules.
+
+    Attributes:
+        dtype: The precision of arithmetic on elements. Scalars are always float64.
+        outputs: Each buffer's value after the step.
+        terms: What one such leaf contributes to each reduction over the tree.
+    """
+
+    dtype: str
+    outputs: tuple[tuple[Buffer, Node], ...]
+    terms: tuple[tuple[Node, Node], ...] = ()
+
+    def nodes(self) -> list[Node]:
+        """List every node of the variant, each after its arguments."""
+        return node.in_order(value for _, value in self.outputs + self.terms)
+
+    @functools.cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The buffers that it reads or writes."""
+        read = [buffer_of(each) for each in self.nodes() if each.op == "read"]
+        return tuple(dict.fromkeys(read + [buffer for buffer, _ in self.outputs]))

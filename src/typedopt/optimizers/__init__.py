@@ -1,0 +1,1 @@
+"""The optimizers, one file for each algorithm. They use only what a user's own can import."""

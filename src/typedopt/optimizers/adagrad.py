@@ -1,0 +1,67 @@
+"""Adagrad."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, TypeVar, final
+
+import attrs
+
+from typedopt import ops
+from typedopt.rules import (
+    Interval,
+    NonNegative,
+    Optimizer,
+    Patterns,
+    State,
+    Step,
+    Tensor,
+    full_like,
+    weight_decay,
+)
+
+P = TypeVar("P")
+
+
+@attrs.frozen(eq=False)
+class AdagradState(State[P, "Adagrad"]):
+    """The sum of the squared gradients."""
+
+    accumulator: P
+
+
+@final
+@attrs.frozen(kw_only=True)
+class Adagrad(Optimizer):
+    """Duchi, Hazan and Singer, "Adaptive Subgradient Methods", 2011.
+
+        g ← g + weight_decay·θ
+        H ← H + g²                   from initial_accumulator
+        θ ← θ − lr/(1 + (t − 1)·lr_decay) · g/(√H + eps)
+
+    With `eps=0`, an element that has only seen zero gradients stays as it is.
+
+    Attributes:
+        eps_on: "root" is the above, as in PyTorch and ONNX. "square" divides by √(H + eps), as
+            TensorFlow, Keras and Optax do; they also start H at 0.1 and take eps = 1e-7.
+    """
+
+    lr: NonNegative = 1e-2
+    lr_decay: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+    initial_accumulator: Annotated[float, Interval(0)] = 0.0
+    eps: NonNegative = 1e-10
+    eps_on: Literal["root", "square"] = "root"
+    exclude_from_weight_decay: Patterns = ()
+
+    def init(self, params: P) -> AdagradState[P]:
+        return AdagradState(full_like(params, self.initial_accumulator))
+
+    def rule(
+        self, grad: Tensor, state: AdagradState[Tensor], param: Tensor, step: Step
+    ) -> tuple[AdagradState[Tensor], Tensor]:
+        lr, lr_decay, eps = step.values(self.lr, self.lr_decay, self.eps)
+        grad = grad + weight_decay(self, step) * param
+        total = state.accumulator + grad * grad
+        root = ops.sqrt(total) + eps if self.eps_on == "root" else ops.sqrt(total + eps)
+        rate = lr / (1 + (step.t - 1) * lr_decay)
+        return AdagradState(total), param - rate * ops.where(root == 0, 0, grad / root)

@@ -1,0 +1,64 @@
+"""Stochastic gradient descent."""
+
+from __future__ import annotations
+
+from typing import TypeVar, final
+
+import attrs
+
+from typedopt import ops
+from typedopt.rules import (
+    Fraction,
+    NonNegative,
+    Optimizer,
+    Patterns,
+    State,
+    Step,
+    Tensor,
+    weight_decay,
+    zeros_like,
+)
+
+P = TypeVar("P")
+
+
+@attrs.frozen(eq=False)
+class SGDState(State[P, "SGD"]):
+    """The momentum buffer, or None for plain descent."""
+
+    momentum: P | None
+
+
+@final
+@attrs.frozen(kw_only=True)
+class SGD(Optimizer):
+    """Gradient descent, with Polyak's or Nesterov's momentum, as PyTorch defines them.
+
+        g ← g + weight_decay·θ
+        b ← momentum·b + (1 − dampening)·g        but b ← g at first
+        θ ← θ − lr·b                              or θ − lr·(g + momentum·b) if nesterov
+
+    With `momentum=0` the state has no buffer.
+    """
+
+    lr: NonNegative = 1e-3
+    momentum: NonNegative = 0.0
+    dampening: Fraction = 0.0
+    nesterov: bool = False
+    weight_decay: NonNegative = 0.0
+    exclude_from_weight_decay: Patterns = ()
+
+    def init(self, params: P) -> SGDState[P]:
+        return SGDState(zeros_like(params) if self.momentum else None)
+
+    def rule(
+        self, grad: Tensor, state: SGDState[Tensor], param: Tensor, step: Step
+    ) -> tuple[SGDState[Tensor], Tensor]:
+        lr, momentum, dampening = step.values(self.lr, self.momentum, self.dampening)
+        grad = grad + weight_decay(self, step) * param
+        if state.momentum is None:
+            return state, param - lr * grad
+        undamped = (step.t == 1) | (momentum == 0)
+        buffer = momentum * state.momentum + ops.where(undamped, 1, 1 - dampening) * grad
+        direction = grad + momentum * buffer if self.nesterov else buffer
+        return SGDState(buffer), param - lr * direction

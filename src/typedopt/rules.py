@@ -1,0 +1,50 @@
+"""Everything that an optimizer or a wrapper is written with, beside `typedopt.ops`."""
+
+from typedopt.core.decay import decayed, weight_decay
+from typedopt.core.hyper import (
+    Count,
+    Decay,
+    Fraction,
+    Hyper,
+    Interval,
+    NonNegative,
+    Patterns,
+    Period,
+    Positive,
+    patterns,
+)
+from typedopt.core.optimizer import Optimizer
+from typedopt.core.slots import full_like, names_in, scalar, scalars_like, select, zeros_like
+from typedopt.core.state import State, WrapperState, state_layers
+from typedopt.core.step import Step
+from typedopt.errors import HyperparameterError, TreeError
+from typedopt.graph.tensor import Tensor
+
+__all__ = [
+    "Count",
+    "Decay",
+    "Fraction",
+    "Hyper",
+    "HyperparameterError",
+    "Interval",
+    "NonNegative",
+    "Optimizer",
+    "Patterns",
+    "Period",
+    "Positive",
+    "State",
+    "Step",
+    "Tensor",
+    "TreeError",
+    "WrapperState",
+    "decayed",
+    "full_like",
+    "names_in",
+    "patterns",
+    "scalar",
+    "scalars_like",
+    "select",
+    "state_layers",
+    "weight_decay",
+    "zeros_like",
+]

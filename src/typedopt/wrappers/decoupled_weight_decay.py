@@ -1,0 +1,53 @@
+"""Decoupled weight decay around any optimizer."""
+
+from __future__ import annotations
+
+from typing import Generic, TypeVar, final
+
+import attrs
+
+from typedopt.rules import (
+    NonNegative,
+    Optimizer,
+    Patterns,
+    Step,
+    Tensor,
+    WrapperState,
+    weight_decay,
+)
+
+P = TypeVar("P")
+O = TypeVar("O", bound=Optimizer)
+
+
+@attrs.frozen(eq=False)
+class DecoupledWeightDecayState(WrapperState[P, "DecoupledWeightDecay[O]", O], Generic[P, O]):
+    """Nothing but the inner state."""
+
+
+@final
+@attrs.frozen
+class DecoupledWeightDecay(Optimizer, Generic[O]):
+    """Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
+
+        θ ← (1 − c)·θ                and then the inner update
+
+    Attributes:
+        scale_by_lr: Whether c is weight_decay times the `lr` of the optimizer that updates the
+            leaf, or weight_decay alone.
+    """
+
+    inner: O
+    weight_decay: NonNegative
+    scale_by_lr: bool = attrs.field(default=True, kw_only=True)
+    exclude_from_weight_decay: Patterns = attrs.field(default=(), kw_only=True)
+
+    def init(self, params: P) -> DecoupledWeightDecayState[P, O]:
+        return DecoupledWeightDecayState(self.inner.init(params))
+
+    def rule(
+        self, grad: Tensor, state: DecoupledWeightDecayState[Tensor, O], param: Tensor, step: Step
+    ) -> tuple[DecoupledWeightDecayState[Tensor, O], Tensor]:
+        decay = weight_decay(self, step) * (step.rate(self.inner) if self.scale_by_lr else 1)
+        inner, param = step.update(self.inner, grad, state.wrapped, param - decay * param)
+        return DecoupledWeightDecayState(inner), param
