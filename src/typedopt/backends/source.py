@@ -260,8 +260,8 @@ class _Writer:
         neutrals = [_literal(context.neutral(each.op)) for each in sweep.reductions]
         sums = [self.bind("sum", f"spread_float64({neutral})") for neutral in neutrals]
         with self.block(f"if {self.scalar(sweep.needed)}:"):
-            for each in [arg for each in body for arg in each.args] + roots:
-                self.hoist(each)
+            for operand in [arg for each in body for arg in each.args] + roots:
+                self.hoist(operand)
             loads = {
                 read: self.access("load", self.inputs, program.buffer_of(read), needed, sweep)
                 for read, needed in sweep.loads

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 import re
@@ -14,6 +13,7 @@ from typing import Annotated, Literal, TypeAlias, final
 import attrs
 
 from typedopt.errors import HyperparameterError, RuleError
+from typedopt.stubs.memo import per_class
 
 
 @attrs.frozen
@@ -138,7 +138,7 @@ def _options(hint: object) -> tuple[tuple[object, ...], Interval | None]:
     return (hint,), None
 
 
-@functools.cache
+@per_class
 def fields_of(kind: type) -> tuple[Field, ...]:
     """Read the fields of an optimizer's or a schedule's class."""
     if "__attrs_attrs__" not in vars(kind):

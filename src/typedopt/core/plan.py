@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from typedopt.core.grad import Grad, is_inert
 from typedopt.core.model import sharing_error
 from typedopt.core.planning import Analysis, Mode, Role, Source
 from typedopt.core.sparse import RowsLeaf
+from typedopt.core.stack import WEIGHT
 from typedopt.core.state import clock_of, state_layers
+from typedopt.errors import HyperparameterError
 
 # Takes the gradient, state, parameters, `Stack` and run-time values. It returns None, having
 # changed nothing, if they are not what it was made for.
@@ -46,8 +48,11 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
     _guard_the_rest(script, analysis, names)
 
     clocks = [names[Role.STATE][clock_of(each).position] for each in state_layers(template.state)]
-    used = script.constant(used_values(job))
-    script.run(f"if stack.scheduled: values = stack.now(values, ({', '.join(clocks)},), {used})")
+    used = used_values(job)
+    if WEIGHT not in used:
+        script.run(f"if values is not stack.values: {script.constant(_refuse_weight)}()")
+    now = f"stack.now(values, ({', '.join(clocks)},), {script.constant(used)})"
+    script.run(f"if stack.scheduled: values = {now}")
     inputs = [
         _input(script, analysis, names[source.role][source.position], source, job.layouts[index])
         for index, source in analysis.sources.items()
@@ -63,6 +68,10 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
     else:
         _return_trees(script, analysis, names, state)
     return script.compiled()
+
+
+def _refuse_weight() -> NoReturn:
+    raise HyperparameterError("no layer uses `weight`; wrap the optimizer in Accumulate")
 
 
 def _guard_the_rest(script: Script, analysis: Analysis, names: dict[Role, list[str]]) -> None:

@@ -20,6 +20,7 @@ from typedopt.core.step import Facts
 from typedopt.core.template import template_for
 from typedopt.core.tracing import Entry, Tracer
 from typedopt.graph import program, rows
+from typedopt.graph.node import Node
 from typedopt.graph.program import Buffer
 
 
@@ -181,7 +182,7 @@ class Analysis:
         rows_only = sparse and rows.only_listed_rows_matter(variant, self._zeros())
         return Task(variant, places, param, grad, sparse, rows_only)
 
-    def _zeros(self) -> set[program.Node]:
+    def _zeros(self) -> set[Node]:
         settings = self.stack.settings.items()
         zeros = [index for index, each in settings if not callable(each.value) and each.value == 0]
         return set(map(program.hyperparameter, zeros))

@@ -61,7 +61,6 @@ def public_init(own_init: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
 
 def _layer(optimizer: Optimizer, own_init: Callable[[Any, Any], Any], params: object) -> AnyState:
     name = type(optimizer).__name__
-    params = slots.select(params, lambda leaf: bool(path(optimizer, leaf)))
     state = own_init(optimizer, params)
     if not isinstance(state, State):
         raise RuleError(f"{name}.init must return a State, but returned {type(state).__name__}")
@@ -73,9 +72,14 @@ def _layer(optimizer: Optimizer, own_init: Callable[[Any, Any], Any], params: ob
                 f"{name}.init put {value!r} in {field!r}; make a slot with zeros_like(params), "
                 "full_like(params, value), scalars_like(params) or scalar(value)"
             )
-    counted = tuple(slot.leaf for slot in trees.flatten(params).leaves if slot is not None)
-    clock = Slot(Scope.STEP, (COUNTS + len(counted),), "int64", 0, counted=counted)
-    return with_fields(state, _clock=clock)
+    counted = [s.leaf for s in trees.flatten(params).leaves if s and path(optimizer, s.name)]
+    unfrozen = {None, *counted}
+    own = {
+        field: slots.map_slots(lambda slot: slot if slot.leaf in unfrozen else None, value)
+        for field, value in split(state)[0].items()
+    }
+    clock = Slot(Scope.STEP, (COUNTS + len(counted),), "int64", 0, counted=tuple(counted))
+    return with_fields(state, _clock=clock, **own)
 
 
 def template_of(optimizer: Optimizer, model: Model) -> Template:

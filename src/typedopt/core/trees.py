@@ -17,6 +17,7 @@ import attrs
 
 from typedopt.backends.libraries import library_of
 from typedopt.errors import TreeError
+from typedopt.stubs.memo import per_class
 
 T = TypeVar("T")
 Leaf: TypeAlias = Any
@@ -46,7 +47,7 @@ class Flat(NamedTuple):
     leaves: list[Leaf]
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _fields(kind: type) -> tuple[str, ...] | None:
     if issubclass(kind, Opaque):
         return None
@@ -151,7 +152,7 @@ def flatten(tree: object, role: str = "parameter") -> Flat:
 
 def _refuse_undeclared_arrays(record: object, keys: tuple[Hashable, ...], place: str) -> None:
     for name, value in _attributes(record).items():
-        if name not in keys and library_of(value) and getattr(value, "ndim", 0):
+        if name not in keys and library_of(value) and bool(getattr(value, "ndim", 0)):
             raise TreeError(
                 f"{place} holds an array in {name!r}, which is not a field, so it would go stale; "
                 f"declare it as a field of {type(record).__name__}, or make it a property"
@@ -201,7 +202,7 @@ def _mismatch(branch: Branch, value: Any) -> str | None:
     if type(value) is not branch.kind:
         found = "None" if value is None else f"of type {type(value).__name__}"
         return f"is {found} where {branch.kind.__name__} was expected"
-    if not is_record(branch.kind) and len(value) != len(branch.keys):
+    if isinstance(value, list | tuple) and len(value) != len(branch.keys):
         return f"has {len(value)} items where {len(branch.keys)} were expected"
     return None
 

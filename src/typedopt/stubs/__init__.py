@@ -1,4 +1,4 @@
-"""Typed facades for the parts of our dependencies that ship no types.
+"""Typed facades for the parts of our dependencies that ship no types, or wrong ones.
 
-Each `.py` file re-exports some names, and the `.pyi` file beside it declares them.
+A `.py` file re-exports some names, and the `.pyi` file beside it declares them.
 """

@@ -93,7 +93,9 @@ class MultiOptimizer(Optimizer):
             raise HyperparameterError("MultiOptimizer needs a group or a default")
 
     def _optimizers(self) -> list[Optimizer]:
-        return [optimizer for _, optimizer in self.groups] + [self.default] * bool(self.default)
+        return [optimizer for _, optimizer in self.groups] + (
+            [self.default] if self.default else []
+        )
 
     def _group(self, name: str) -> int:
         found = [n for n, (pattern, _) in enumerate(self.groups) if re.search(pattern, name)]

@@ -11,6 +11,7 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,7 +23,7 @@ MAX_THREADS = 64
 _WORD = ctypes.c_ssize_t
 
 
-def _python_api(name: str, arity: int) -> ctypes._NamedFuncPointer:
+def _python_api(name: str, arity: int) -> Callable[..., int]:
     return ctypes.PYFUNCTYPE(_WORD, *[_WORD] * arity)((name, ctypes.pythonapi))
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
+
+from typedopt.stubs.memo import per_class
 
 CHUNK = 8192  # Elements per call of a kernel. Reductions depend on it, never on the threads.
 CACHE_LINE = 16  # In words, generously: what threads write often is kept this far apart.
@@ -112,7 +112,7 @@ class Worker:
     done: int
 
 
-@functools.cache
+@per_class
 def dtype_of(record: type) -> np.dtype[np.void]:
     """Return a record's memory layout."""
     names = list(record.__annotations__)

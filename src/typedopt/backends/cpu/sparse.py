@@ -22,7 +22,8 @@ def kernel(target, source, rows, count, width):
         into, start = target + words(rows)[row] * width * {size}, source + row * width * {size}
         i = 0
         while i < width:
-            store_{dtype}(into, i, width, load_{dtype}(into, i, width) + load_{dtype}(start, i, width))
+            total = load_{dtype}(into, i, width) + load_{dtype}(start, i, width)
+            store_{dtype}(into, i, width, total)
             i += STRIDE
         row += 1
     return 0

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 
 from typedopt.backends.libraries.base import Array, Layout, Library
+from typedopt.backends.libraries.numpy import NUMBERS, NUMPY
+from typedopt.stubs.memo import per_class
 
 __all__ = ["NUMPY", "Array", "Layout", "Library", "describe", "library_of"]
-
-from typedopt.backends.libraries.numpy import NUMBERS, NUMPY
 
 # A framework's module, the base class of its arrays there, and our module for it.
 _FRAMEWORKS: tuple[tuple[str, str, str], ...] = ()
@@ -21,7 +20,7 @@ def library_of(value: object) -> Library | None:
     return _library_of_type(type(value))
 
 
-@functools.cache
+@per_class
 def _library_of_type(kind: type) -> Library | None:
     for library in (NUMPY, NUMBERS):
         if issubclass(kind, library.types):

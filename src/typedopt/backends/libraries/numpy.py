@@ -47,7 +47,7 @@ class NumPy(Library):
         dtype = np.dtype(layout.dtype)
         if layout == layout.packed(range(len(layout.shape))):
             return functools.partial(np.empty, layout.shape, dtype)
-        return functools.partial(np.ndarray, layout.shape, dtype, strides=layout.strides)
+        return lambda: np.ndarray(layout.shape, dtype, strides=layout.strides)
 
     def to_numpy(self, array: Array) -> NDArray[np.generic]:
         return np.asarray(array)

@@ -28,7 +28,7 @@ WORD = ir.IntType(64)
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
-def define(key: object, typer: Callable[..., Ir], emit: Callable[..., Ir], *match: Ir) -> None:
+def define(key: Ir, typer: Callable[..., Ir], emit: Callable[..., Ir], *match: Ir) -> None:
     """Teach Numba a function: `typer` maps argument types to a result type, or to None."""
 
     def generic(_: object, args: tuple[Ir, ...], __: object) -> Ir:
@@ -68,8 +68,9 @@ def primitive(result: Ir) -> Callable[[Callable[..., Ir]], Callable[..., Ir]]:
 def helper(function: F) -> F:
     """Compile a function of integers for other compiled functions to call."""
     signature = types.int64(*[types.int64] * (len(function.__annotations__) - 1))
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **OPTIONS}
-    return njit(signature, **options)(function)
+    # Inlined, since a call would link in Numba's run-time library to pass on exceptions.
+    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return njit(signature, **options, **OPTIONS)(function)
 
 
 def call_named(builder: Ir, name: str, result: Ir, *args: Ir) -> Ir:

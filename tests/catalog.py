@@ -1,0 +1,58 @@
+"""Every optimizer and wrapper, found through the package's exports, for the shared tests.
+
+A class needs an entry below only for its required arguments, or for options that change its rule.
+"""
+
+import attrs
+
+import typedopt as to
+
+CLASSES = [
+    each
+    for each in map(vars(to).get, to.__all__)
+    if isinstance(each, type) and issubclass(each, to.Optimizer) and each is not to.Optimizer
+]
+WRAPPER_CLASSES = [each for each in CLASSES if "inner" in attrs.fields_dict(each)]
+OPTIMIZER_CLASSES = [
+    each for each in CLASSES if each not in (*WRAPPER_CLASSES, to.MultiOptimizer, to.Frozen)
+]
+
+# The first entry of each list makes progress on a quadratic of unit scale in 200 steps.
+OPTIONS = {
+    to.SGD: [
+        {"lr": 0.1},
+        {"lr": 0.05, "momentum": 0.9, "dampening": 0.1, "weight_decay": 0.01},
+        {"lr": 0.05, "momentum": 0.9, "nesterov": True},
+    ],
+    to.Adam: [{"lr": 0.05}, {"lr": 0.05, "amsgrad": True, "eps_on": "uncorrected"}],
+    to.AdamW: [{"lr": 0.05}],
+    to.Lion: [{"lr": 0.02, "weight_decay": 0.01}],
+    to.Adagrad: [{"lr": 0.5}, {"lr": 0.5, "lr_decay": 0.01, "eps_on": "square"}],
+    to.QHM: [{"lr": 0.3, "beta": 0.9}],
+    to.QHAdam: [{"lr": 0.05, "nu1": 0.7, "weight_decay": 0.01, "weight_decay_kind": "decoupled"}],
+    to.NIGT: [{"lr": 1.0, "gamma": 0.03}, {"lr": 1.5, "gamma": 0.03, "use_adaptive": True}],
+    to.Accumulate: [{"every": 2}],
+    to.ClipByValue: [{"max_value": 0.5}],
+    to.DecoupledWeightDecay: [{"weight_decay": 0.05}],
+    to.Lookahead: [{"sync_period": 3}],
+    to.LossScale: [{"initial_scale": 1.0, "growth_steps": 1000}],
+    to.MovingAverage: [{"average_decay": 0.8}],
+    to.SWA: [{"start_averaging": 1, "average_period": 2}],
+}
+
+
+def examples(kind, *inner):
+    return [kind(*inner, **options) for options in OPTIONS.get(kind, [{}])]
+
+
+OPTIMIZERS = [each for kind in OPTIMIZER_CLASSES for each in examples(kind)]
+WRAPPED = [
+    each for kind in WRAPPER_CLASSES for each in examples(kind, to.SGD(lr=0.05, momentum=0.5))
+]
+EVERYTHING = OPTIMIZERS + WRAPPED
+
+
+def name_of(optimizer):
+    """A test's id."""
+    inner = getattr(optimizer, "inner", None)
+    return type(optimizer).__name__ + (f"({name_of(inner)})" if inner else "")
