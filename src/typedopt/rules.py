@@ -14,6 +14,7 @@ from typedopt.core.hyper import (
     patterns,
 )
 from typedopt.core.optimizer import Optimizer
+from typedopt.core.schedule import Schedule
 from typedopt.core.slots import full_like, names_in, scalar, scalars_like, select, zeros_like
 from typedopt.core.state import State, WrapperState, state_layers
 from typedopt.core.step import Step
@@ -32,6 +33,7 @@ __all__ = [
     "Patterns",
     "Period",
     "Positive",
+    "Schedule",
     "State",
     "Step",
     "Tensor",
