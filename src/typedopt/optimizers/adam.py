@@ -54,6 +54,9 @@ class Adam(Optimizer):
         amsgrad: Use the largest v so far in v̂ (Reddi, Kale and Kumar, 2018).
         eps_on: "corrected" adds eps to √v̂, as PyTorch and Optax do. "uncorrected" adds it to
             √v, as Keras and ONNX do.
+        eps_root: Added to v̂ under the root, as Optax offers.
+        amsgrad_on: "uncorrected" keeps the largest v, as PyTorch and Keras do. "corrected" keeps
+            the largest v̂, as Optax does.
     """
 
     lr: NonNegative = 1e-3
@@ -63,6 +66,8 @@ class Adam(Optimizer):
     weight_decay: NonNegative = 0.0
     amsgrad: bool = False
     eps_on: Literal["corrected", "uncorrected"] = "corrected"
+    eps_root: NonNegative | None = None
+    amsgrad_on: Literal["corrected", "uncorrected"] = "uncorrected"
     exclude_from_weight_decay: Patterns = ()
 
     def init(self, params: P) -> AdamState[P]:
@@ -93,6 +98,8 @@ class AdamW(Optimizer):
     weight_decay: NonNegative = 1e-2
     amsgrad: bool = False
     eps_on: Literal["corrected", "uncorrected"] = "corrected"
+    eps_root: NonNegative | None = None
+    amsgrad_on: Literal["corrected", "uncorrected"] = "uncorrected"
     exclude_from_weight_decay: Patterns = ()
 
     def init(self, params: P) -> AdamWState[P]:
@@ -114,9 +121,14 @@ def _adam(
     lr, beta1, beta2, eps = step.values(adam.lr, adam.beta1, adam.beta2, adam.eps)
     m = beta1 * state.m + (1 - beta1) * grad
     v = beta2 * state.v + (1 - beta2) * grad * grad
-    v_max = None if state.v_max is None else ops.maximum(state.v_max, v)
+    square, v_max, correction = v, state.v_max, 1 - beta2**step.t
+    if v_max is not None:
+        unit = correction if adam.amsgrad_on == "corrected" else 1
+        v_max = ops.maximum(v_max, v / unit)
+        square = v_max * unit
+    if adam.eps_root is not None:
+        square += step.values(adam.eps_root)[0] * correction
     # Both corrections are folded into scalars, so that an element costs one division.
-    root_correction = ops.sqrt(1 - beta2**step.t)
-    rate = lr * root_correction / (1 - beta1**step.t)
-    eps = eps * root_correction if adam.eps_on == "corrected" else eps
-    return (m, v, v_max), rate * m / (ops.sqrt(v if v_max is None else v_max) + eps)
+    rate = lr * ops.sqrt(correction) / (1 - beta1**step.t)
+    eps = eps * ops.sqrt(correction) if adam.eps_on == "corrected" else eps
+    return (m, v, v_max), rate * m / (ops.sqrt(square) + eps)

@@ -39,6 +39,10 @@ class SGD(Optimizer):
         θ ← θ − lr·b                              or θ − lr·(g + momentum·b) if nesterov
 
     With `momentum=0` the state has no buffer.
+
+    Attributes:
+        lr_in_momentum: Multiply g by lr before it enters the buffer, and not the step after, as
+            Keras does. The two differ once the rate changes.
     """
 
     lr: NonNegative = 1e-3
@@ -46,6 +50,7 @@ class SGD(Optimizer):
     dampening: Fraction = 0.0
     nesterov: bool = False
     weight_decay: NonNegative = 0.0
+    lr_in_momentum: bool = False
     exclude_from_weight_decay: Patterns = ()
 
     def init(self, params: P) -> SGDState[P]:
@@ -58,7 +63,9 @@ class SGD(Optimizer):
         grad = grad + weight_decay(self, step) * param
         if state.momentum is None:
             return state, param - lr * grad
+        if self.lr_in_momentum:
+            grad = lr * grad
         undamped = (step.t == 1) | (momentum == 0)
         buffer = momentum * state.momentum + ops.where(undamped, 1, 1 - dampening) * grad
         direction = grad + momentum * buffer if self.nesterov else buffer
-        return SGDState(buffer), param - lr * direction
+        return SGDState(buffer), param - (direction if self.lr_in_momentum else lr * direction)
