@@ -1,6 +1,6 @@
 """Typed optimizers, each written once as its paper's equations and fused into Numba kernels."""
 
-from typedopt import ops, rules
+from typedopt import ops, rules, schedules
 from typedopt.core.editing import find, replace
 from typedopt.core.grad import Grad
 from typedopt.core.hyper import Hyper
@@ -9,12 +9,29 @@ from typedopt.core.report import describe, kernel_source
 from typedopt.core.sparse import SparseRows
 from typedopt.core.state import State, TrainState
 from typedopt.errors import HyperparameterError, RuleError, TreeError, TypedoptError
+from typedopt.optimizers.adadelta import Adadelta, AdadeltaState
 from typedopt.optimizers.adagrad import Adagrad, AdagradState
 from typedopt.optimizers.adam import Adam, AdamState, AdamW, AdamWState
+from typedopt.optimizers.adamax import Adamax, AdamaxState
+from typedopt.optimizers.ademamix import AdEMAMix, AdEMAMixState
+from typedopt.optimizers.ftrl import Ftrl, FtrlState
+from typedopt.optimizers.lamb import LAMB, LAMBState
+from typedopt.optimizers.lars import LARS, LARSState
 from typedopt.optimizers.lion import Lion, LionState
+from typedopt.optimizers.nadam import NAdam, NAdamState
 from typedopt.optimizers.nigt import NIGT, NIGTState
+from typedopt.optimizers.prodigy import Prodigy, ProdigyState
 from typedopt.optimizers.qhadam import QHAdam, QHAdamState
 from typedopt.optimizers.qhm import QHM, QHMState
+from typedopt.optimizers.radam import RAdam, RAdamState
+from typedopt.optimizers.rmsprop import RMSprop, RMSpropState
+from typedopt.optimizers.rprop import Rprop, RpropState
+from typedopt.optimizers.schedule_free import (
+    ScheduleFreeAdamW,
+    ScheduleFreeAdamWState,
+    ScheduleFreeSGD,
+    ScheduleFreeSGDState,
+)
 from typedopt.optimizers.sgd import SGD, SGDState
 from typedopt.wrappers.accumulate import Accumulate, AccumulateState
 from typedopt.wrappers.clipping import (
@@ -40,18 +57,26 @@ from typedopt.wrappers.skip_non_finite import SkipNonFinite, SkipNonFiniteState
 from typedopt.wrappers.swa import SWA, SWAState
 
 __all__ = [
+    "LAMB",
+    "LARS",
     "NIGT",
     "QHM",
     "SGD",
     "SWA",
     "Accumulate",
     "AccumulateState",
+    "AdEMAMix",
+    "AdEMAMixState",
+    "Adadelta",
+    "AdadeltaState",
     "Adagrad",
     "AdagradState",
     "Adam",
     "AdamState",
     "AdamW",
     "AdamWState",
+    "Adamax",
+    "AdamaxState",
     "ClipByGlobalNorm",
     "ClipByGlobalNormState",
     "ClipByNorm",
@@ -62,9 +87,13 @@ __all__ = [
     "DecoupledWeightDecayState",
     "Frozen",
     "FrozenState",
+    "Ftrl",
+    "FtrlState",
     "Grad",
     "Hyper",
     "HyperparameterError",
+    "LAMBState",
+    "LARSState",
     "LazyRows",
     "LazyRowsState",
     "Lion",
@@ -77,14 +106,28 @@ __all__ = [
     "MovingAverageState",
     "MultiOptimizer",
     "MultiOptimizerState",
+    "NAdam",
+    "NAdamState",
     "NIGTState",
     "Optimizer",
+    "Prodigy",
+    "ProdigyState",
     "QHAdam",
     "QHAdamState",
     "QHMState",
+    "RAdam",
+    "RAdamState",
+    "RMSprop",
+    "RMSpropState",
+    "Rprop",
+    "RpropState",
     "RuleError",
     "SGDState",
     "SWAState",
+    "ScheduleFreeAdamW",
+    "ScheduleFreeAdamWState",
+    "ScheduleFreeSGD",
+    "ScheduleFreeSGDState",
     "SkipNonFinite",
     "SkipNonFiniteState",
     "SparseRows",
@@ -100,4 +143,5 @@ __all__ = [
     "replace",
     "rules",
     "scale_loss",
+    "schedules",
 ]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from typedopt.backends import overlap
 from typedopt.backends.job import HYPERPARAMETERS, Job, Place, Rows, Runner, Task
-from typedopt.backends.libraries import Array, Layout, describe
+from typedopt.backends.libraries import NUMPY, Array, Layout, describe, library_of
 from typedopt.graph import context, node, program
 from typedopt.graph.node import Node, Scope
 
@@ -76,6 +76,9 @@ class _Evaluation:
         return [whole[index] for index in self.job.outputs]
 
     def scalar(self, value: Array, dtype: str = "float64") -> Array:
+        library = library_of(value)
+        if library and library.home not in (NUMPY, self.scalars):
+            value = library.to_numpy(value)
         return self.scalars.cast(value, dtype, self.home)
 
     def evaluate(self, number: int, roots: list[Node]) -> list[Array]:

@@ -49,7 +49,7 @@ class Wiring:
                 for buffer, place in task.places.items()
                 if buffer.scope is Scope.ELEMENT
             }
-            self.layouts += [job.layouts[index].packed(orders.get(index)) for index in job.outputs]
+            self.layouts += [job.layouts[index].new(orders.get(index)) for index in job.outputs]
 
     def order(self, task: Task) -> tuple[int, ...]:
         """Return the order in which a leaf's axes are swept: its parameter's order in memory."""

@@ -33,7 +33,7 @@ def _plans(_: Hashable) -> list[tuple[Plan, ...]]:
 
 def fastest(job: Job) -> Runner:
     """Build a job on the best back end that can reach all of its arrays."""
-    if all(layout.library.header(layout) for layout in job.layouts):
+    if all(each.device == "cpu" and each.library.header(each) for each in job.layouts):
         return cpu.build(job)
     return array.build(job)
 

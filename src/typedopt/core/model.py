@@ -165,7 +165,10 @@ def slot_layout(value: Array, slot: Slot | None, param: Layout | None, name: str
         raise TreeError(f"{place} is {summary(value)} where {expected} was expected; {STATE_CURE}")
     if slot.counted is not None and layout.shape != slot.shape:
         raise TreeError(f"the state was made for another number of leaves; {STATE_CURE}")
-    if (layout.shape, layout.dtype) != (slot.shape, layout.library.storage(slot.dtype)):
+    if (layout.shape, layout.dtype) != (
+        slot.shape,
+        layout.library.storage(slot.dtype, layout.device),
+    ):
         raise TreeError(
             f"{place} is {layout.dtype} of shape {layout.shape} where {slot.dtype} of shape "
             f"{slot.shape} was expected; {STATE_CURE}"

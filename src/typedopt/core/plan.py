@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from typedopt.backends.job import Job, Rows, Runner
-from typedopt.backends.libraries import Array, Layout, describe, library_of
+from typedopt.backends.libraries import Array, Layout, Library, describe, library_of
 from typedopt.backends.overlap import SharedMemoryError
 from typedopt.core.access import Script
 from typedopt.core.grad import Grad, is_inert
@@ -53,6 +53,10 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
         script.run(f"if values is not stack.values: {script.constant(_refuse_weight)}()")
     now = f"stack.now(values, ({', '.join(clocks)},), {script.constant(used)})"
     script.run(f"if stack.scheduled: values = {now}")
+    if analysis.formulas:
+        script.require(f"stack.formulas.key == {script.constant(analysis.stack.formulas.key)}")
+        if analysis.stack.formulas.numbers:
+            script.run(f"values = {script.constant(np.append)}(values, stack.formulas.numbers)")
     inputs = [
         _input(script, analysis, names[source.role][source.position], source, job.layouts[index])
         for index, source in analysis.sources.items()
@@ -64,6 +68,7 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
     script.run(f"  *map({script.constant(places)}.get, error.arrays)) from None")
     script.run("if results is None: return None")
     if analysis.mode is Mode.INPLACE:
+        _report_writes(script, job, dict(zip(analysis.sources, inputs, strict=True)))
         script.run("return True")
     else:
         _return_trees(script, analysis, names, state)
@@ -72,6 +77,15 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
 
 def _refuse_weight() -> NoReturn:
     raise HyperparameterError("no layer uses `weight`; wrap the optimizer in Accumulate")
+
+
+def _report_writes(script: Script, job: Job, names: dict[int, str]) -> None:
+    written: dict[Library, list[str]] = {}
+    for index in job.outputs:
+        written.setdefault(job.layouts[index].library, []).append(names[index])
+    for library, arrays in written.items():
+        if observer := library.observer():
+            script.run(f"{script.constant(observer)}(({', '.join(arrays)},))")
 
 
 def _guard_the_rest(script: Script, analysis: Analysis, names: dict[Role, list[str]]) -> None:
@@ -104,6 +118,8 @@ def _input(script: Script, analysis: Analysis, name: str, source: Source, layout
     elif library and library.is_number:
         script.require_type(name, type(value))
         return f"{script.constant(np.array)}({name}, {script.constant(layout.dtype)})"
+    elif layout.raw and (is_not_raw := layout.library.doubt(layout)):
+        script.require(f"not {script.constant(is_not_raw)}({name})")
     return name
 
 
@@ -130,7 +146,7 @@ def _return_trees(
     def leaves(role: Role) -> Sequence[str]:
         sources = [Source(role, position) for position in range(len(names[role]))]
         return [
-            _output(script, analysis.value(source), old, new.get(source))
+            _output(script, analysis.value(source), role, old, new.get(source))
             for source, old in zip(sources, names[role], strict=True)
         ]
 
@@ -141,11 +157,13 @@ def _return_trees(
     script.run(f"return {', '.join(trees)},")
 
 
-def _output(script: Script, value: Array, old: str, new: str | None) -> str:
+def _output(script: Script, value: Array, role: Role, old: str, new: str | None) -> str:
     """Return the expression for a leaf of the result, which shares no memory with the input."""
     library = library_of(value)
     if library is None:
         return old
     if library.is_number:
         return f"{script.constant(type(value))}({new}[()])" if new else old
-    return new or f"{script.constant(library.copy)}({old})"
+    new = new or f"{script.constant(library.copy)}({old})"
+    successor = library.successor() if role is Role.PARAMETER else None
+    return f"{script.constant(successor)}({new}, {old})" if successor else new

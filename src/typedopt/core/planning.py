@@ -6,6 +6,7 @@ import enum
 from typing import NamedTuple
 
 import attrs
+import numpy as np
 
 from typedopt.backends.job import Job, Place, Task
 from typedopt.backends.libraries import NUMPY, Array, Layout
@@ -15,7 +16,7 @@ from typedopt.core.grad import Grad
 from typedopt.core.model import STATE_CURE, survey
 from typedopt.core.sparse import RowsLeaf
 from typedopt.core.stack import Stack
-from typedopt.core.state import State, state_layers
+from typedopt.core.state import State, clock_of, state_layers
 from typedopt.core.step import Facts
 from typedopt.core.template import template_for
 from typedopt.core.tracing import Entry, Tracer
@@ -55,6 +56,7 @@ class Analysis:
         template: What the state is like.
         leaves: The leaves of each tree.
         sources: Where each of the job's arrays is from, by its index in the job.
+        formulas: Whether the clocks are on a device, so that the step computes its schedules.
         job: The job.
     """
 
@@ -83,10 +85,14 @@ class Analysis:
             ),
         }
         self.sources: dict[int, Source] = {}
-        self._layouts = [NUMPY.describe(stack.values)]
         self._outputs: list[int] = []
         self._state_arrays = self._add_state()
-        self.job = self._job(Tracer(stack, template, evaluating=mode is Mode.EVAL))
+        clock = self._state_arrays[clock_of(template.state).position]
+        self.formulas = clock.library.keeps_scalars(clock)
+        values = np.append(stack.values, stack.formulas.numbers if self.formulas else ())
+        self._layouts = [NUMPY.describe(values)]
+        tracer = Tracer(stack, template, evaluating=mode is Mode.EVAL, formulas=self.formulas)
+        self.job = self._job(tracer)
 
     def place(self, source: Source) -> str:
         """Name an array for an error message."""

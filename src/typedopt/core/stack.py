@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from typedopt.backends.libraries import Array
 from typedopt.core.hyper import Configured, Field, Interval, fields_of
+from typedopt.core.schedule import Formulas, Schedule
 from typedopt.core.state import STEP
 from typedopt.errors import RuleError
 
@@ -111,6 +113,13 @@ class Stack:
         values = self.values.copy()
         values[WEIGHT] = _WEIGHT_FIELD.number(weight)
         return values
+
+    @functools.cached_property
+    def formulas(self) -> Formulas:
+        """The settings that are `Schedule`s, for a step that cannot read its clocks."""
+        settings = self.scheduled.items()
+        schedules = {i: each.value for i, each in settings if isinstance(each.value, Schedule)}
+        return Formulas(schedules, len(self.values))
 
     def now(
         self, values: NDArray[np.float64], clocks: Sequence[Array], used: Collection[int]

@@ -11,7 +11,7 @@ import attrs
 from typedopt.backends.libraries.base import REAL_PART
 from typedopt.core import trees
 from typedopt.core.slots import Slot
-from typedopt.core.stack import WEIGHT, Stack
+from typedopt.core.stack import WEIGHT, Setting, Stack
 from typedopt.core.state import (
     APPLIED,
     COUNTS,
@@ -77,13 +77,24 @@ class _Layer:
 
 
 class Tracer:
-    """Traces a stack's update, or else its evaluation point."""
+    """Traces a stack's update, or else its evaluation point.
 
-    def __init__(self, stack: Stack, template: Template, *, evaluating: bool) -> None:
-        self._optimizer = stack.substituted(lambda index, _: Tensor(program.hyperparameter(index)))
+    With `formulas`, `Schedule`s become part of the step instead of being computed by the host.
+    """
+
+    def __init__(
+        self, stack: Stack, template: Template, *, evaluating: bool, formulas: bool = False
+    ) -> None:
+        def traced(index: int, setting: Setting) -> Tensor:
+            if formulas and index in stack.formulas.traced:
+                step = Tensor(self._layers[setting.layer].step.read())
+                return Tensor(number(stack.formulas.traced[index].at(step)))
+            return Tensor(program.hyperparameter(index))
+
         self._template = template.state
         self._evaluating = evaluating
         self._layers = [_Layer(*each) for each in enumerate(state_layers(template.state))]
+        self._optimizer = stack.substituted(traced)
         self._traced: dict[Hashable, list[tuple[Trace, Variant]]] = {}
         self._reductions: dict[Hashable, list[Node]] = {}
         self.shared = {b: entry for layer in self._layers for b, entry in layer.shared.items()}

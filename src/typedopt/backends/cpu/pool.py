@@ -41,13 +41,20 @@ class _Pool:
         self.words = np.ctypeslib.as_array(
             (_WORD * (MAX_THREADS * CACHE_LINE)).from_address(self.address)
         )
+        self._first_process = os.getpid()
         self.reset()
+
+    @property
+    def forked(self) -> bool:
+        """Whether OpenMP, if asked, would wait for threads that a fork has left behind."""
+        return self.process != self._first_process
 
     def reset(self) -> None:
         """Start afresh, as after a fork, which leaves the threads behind."""
         self.words[:] = 0
         self.words[1] = self.address + 8 * CACHE_LINE
         self.threads = 1
+        self.process = os.getpid()
         self.growing = threading.Lock()
 
     def grow(self, threads: int) -> None:
@@ -67,6 +74,17 @@ class _Pool:
 POOL = _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=POOL.reset)
+
+
+@functools.cache
+def openmp_in(binary: str | None) -> dict[str, int]:
+    """Return the fields of a plan that sweeps on a binary's OpenMP threads, if it can."""
+    names = {"parallel": "GOMP_parallel", "thread_number": "omp_get_thread_num"}
+    linked = ctypes.CDLL(binary) if binary else None
+    if linked is None or not hasattr(linked, names["parallel"]):
+        return {}
+    fields = {f: ctypes.cast(linked[name], ctypes.c_void_p).value or 0 for f, name in names.items()}
+    return fields | {name: loader.driver("team", name) for name in ("launch", "member")}
 
 
 def allowed_threads() -> int:

@@ -39,6 +39,9 @@ class Plan:
     work: int
     launch: int
     stage: int
+    member: int
+    parallel: int  # OpenMP's GOMP_parallel and omp_get_thread_num, if a step borrows its threads.
+    thread_number: int
     pool: int
     scratch: int
     scratch_bytes: int  # For each thread.

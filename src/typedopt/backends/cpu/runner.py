@@ -52,10 +52,8 @@ def build(job: Job) -> Runner:
                     layout.library.assign(arrays[target], arrays[index])
             threads = tables.length // ELEMENTS_PER_THREAD
             threads = min(threads, allowed_threads(), MAX_THREADS) if threads > 1 else 1
-            if threads > tables.threads:
+            if threads > 1 and (threads > tables.threads or tables.process != POOL.process):
                 tables.prepare(threads)
-            if threads > POOL.threads:
-                POOL.grow(threads)
             sweep(plan, threads)
             return outputs
         finally:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from typedopt.backends import source
 from typedopt.backends.cells import Irregular, Wiring
 from typedopt.backends.cpu import loader
-from typedopt.backends.cpu.pool import MAX_THREADS, POOL
+from typedopt.backends.cpu.pool import MAX_THREADS, POOL, openmp_in
 from typedopt.backends.cpu.records import (
     CACHE_LINE,
     CHUNK,
@@ -130,7 +130,7 @@ class Tables:
             words = self.leaves["operand_count"] * CHUNK + self.leaves["row_length"]
             self._scratch_bytes = 8 * CACHE_LINE * -(-int(words.max()) // CACHE_LINE)
             self._set(stage=loader.driver("staging", "stage"), scratch_bytes=self._scratch_bytes)
-        self.threads = 0
+        self.prepare(1)
 
     def _operand(self, each: Irregular) -> tuple[int, ...]:
         dimensions = self._keep(np.array(each.shape + each.strides, np.int64))
@@ -149,5 +149,10 @@ class Tables:
         self._scratch = np.empty(threads * self._scratch_bytes, np.uint8)
         self._set(scratch=self._scratch.ctypes.data)
         if threads > 1:
-            self._set(launch=loader.driver("workers", "launch"))
+            host = self.job.layouts[self.job.tasks[0].param or 0].library
+            team = {} if POOL.forked else openmp_in(host.openmp())
+            self._set(**team or {"launch": loader.driver("workers", "launch")})
+            if not team:
+                POOL.grow(threads)
         self.threads = threads
+        self.process = POOL.process

@@ -14,15 +14,20 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = Any  # An array of whichever library. It never reaches a caller untyped.
 
-# The floating-point dtypes that a leaf may have, with their sizes in bytes.
-FLOATS = {"float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+# The floating-point dtypes that a leaf may have.
+FLOATS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 # A complex leaf is a real one with a last axis of two.
 REAL_PART = {"complex64": "float32", "complex128": "float64"}
 
 
 @attrs.frozen(slots=False)
 class Layout:
-    """Everything about an array but its address and its values. Strides are in bytes."""
+    """Everything about an array but its address and its values.
+
+    Attributes:
+        strides: In bytes.
+        raw: Whether its values are simply what lies at its address.
+    """
 
     library: Library
     kind: type
@@ -32,6 +37,7 @@ class Layout:
     itemsize: int
     writable: bool = True
     device: str = "cpu"
+    raw: bool = True
 
     @functools.cached_property
     def size(self) -> int:
@@ -64,6 +70,10 @@ class Layout:
             strides[axis] = stride
             stride *= max(self.shape[axis], 1)
         return attrs.evolve(self, strides=tuple(strides), writable=True)
+
+    def new(self, order: Sequence[int] | None = None) -> Layout:
+        """Like `packed`, and of the library's own class rather than a subclass."""
+        return attrs.evolve(self.packed(order), kind=self.library.types[0])
 
     def as_real(self) -> Layout:
         """View a complex array as pairs of reals."""
@@ -113,13 +123,29 @@ class Library(abc.ABC):
         """The library that a step computes with."""
         return self
 
-    def storage(self, dtype: str) -> str:
-        """Return the dtype that the library keeps when it is asked for this one."""
+    def storage(self, dtype: str, device: str) -> str:
+        """Return the dtype that the library keeps on a device when it is asked for this one."""
         return dtype
 
     def keeps_scalars(self, layout: Layout) -> bool:
         """Tell whether a state's clocks and shared scalars go beside such a leaf, or in NumPy."""
         return False
+
+    def doubt(self, layout: Layout) -> Callable[[Array], bool] | None:
+        """Return a test for not being `raw`, if an array with such a header needs one."""
+        return None
+
+    def observer(self) -> Callable[[tuple[Array, ...]], object] | None:
+        """Return a function to be told which arrays a kernel wrote, if the library must know."""
+        return None
+
+    def successor(self) -> Callable[[Array, Array], Array] | None:
+        """Return a function that gives a new parameter an old one's attributes, if it has any."""
+        return None
+
+    def openmp(self) -> str | None:
+        """Return the path of a binary that links the OpenMP threads which the library runs on."""
+        return None
 
     @abc.abstractmethod
     def describe(self, array: Array) -> Layout:
@@ -162,6 +188,10 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def cast(self, value: Array, dtype: str, like: Array) -> Array:
         """Convert an array or a Python number to a real dtype, on the device of `like`."""
+
+    def rounded(self, array: Array, dtype: str) -> Array:
+        """Round float32 values to the nearest that a 16-bit dtype has."""
+        return self.cast(self.cast(array, dtype, array), "float32", array)
 
     @abc.abstractmethod
     def as_real(self, array: Array) -> Array:

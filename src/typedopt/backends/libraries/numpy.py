@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+import ml_dtypes  # noqa: F401 - It teaches NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 
