@@ -1,0 +1,29 @@
+# Each target builds the environment it needs, in .venv-<extra>, from that extra of pyproject.toml.
+# PYTHON picks the interpreter, and ARGS goes to the program: make demo ARGS="--optimizer lion"
+PYTHON ?= python3
+ARGS ?=
+
+.PHONY: demo test test-quick lint bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/digits.py $(ARGS)
+
+test: .venv-test/installed
+	.venv-test/bin/python -m pytest $(ARGS)
+
+test-quick: .venv-test/installed
+	.venv-test/bin/python -m pytest -m "not slow" $(ARGS)
+
+lint: .venv-test/installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy --strict
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+# The stamp is written last, so an interrupted installation starts again.
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
