@@ -1,0 +1,1 @@
+"""One module per library, so that a process imports only those that it times."""

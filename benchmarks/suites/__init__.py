@@ -1,0 +1,1 @@
+"""One module per suite. Each defines `tables(options)`, which yields its tables."""
