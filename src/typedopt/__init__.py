@@ -43,6 +43,7 @@ from typedopt.wrappers.clipping import (
     ClipByValueState,
 )
 from typedopt.wrappers.decoupled_weight_decay import DecoupledWeightDecay, DecoupledWeightDecayState
+from typedopt.wrappers.half_precision_state import HalfPrecisionState, HalfPrecisionStateState
 from typedopt.wrappers.lazy_rows import LazyRows, LazyRowsState
 from typedopt.wrappers.lookahead import Lookahead, LookaheadState
 from typedopt.wrappers.loss_scale import LossScale, LossScaleState, scale_loss
@@ -90,6 +91,8 @@ __all__ = [
     "Ftrl",
     "FtrlState",
     "Grad",
+    "HalfPrecisionState",
+    "HalfPrecisionStateState",
     "Hyper",
     "HyperparameterError",
     "LAMBState",
