@@ -15,7 +15,15 @@ from typedopt.core.hyper import (
 )
 from typedopt.core.optimizer import Optimizer
 from typedopt.core.schedule import Schedule
-from typedopt.core.slots import full_like, names_in, scalar, scalars_like, select, zeros_like
+from typedopt.core.slots import (
+    full_like,
+    in_bfloat16,
+    names_in,
+    scalar,
+    scalars_like,
+    select,
+    zeros_like,
+)
 from typedopt.core.state import State, WrapperState, state_layers
 from typedopt.core.step import Step
 from typedopt.errors import HyperparameterError, TreeError
@@ -41,6 +49,7 @@ __all__ = [
     "WrapperState",
     "decayed",
     "full_like",
+    "in_bfloat16",
     "names_in",
     "patterns",
     "scalar",

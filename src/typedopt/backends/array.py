@@ -6,12 +6,15 @@ no kernel can reach.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+
+import numpy as np
 
 from typedopt.backends import overlap
 from typedopt.backends.job import HYPERPARAMETERS, Job, Place, Rows, Runner, Task
-from typedopt.backends.libraries import NUMPY, Array, Layout, describe, library_of
-from typedopt.graph import context, node, program
+from typedopt.backends.libraries import NUMPY, Array, Layout, Library, describe, library_of
+from typedopt.graph import context, node, precision, program
 from typedopt.graph.node import Node, Scope
 
 
@@ -22,7 +25,8 @@ def build(job: Job) -> Runner:
         if not all(map(_fits, arrays, job.layouts)):
             return None
         _refuse_sharing(job, arrays)
-        results = _Evaluation(job, arrays).outputs()
+        with np.errstate(all="ignore"):  # Kernels give inf and NaN in silence too.
+            results = _Evaluation(job, arrays).outputs()
         if job.fresh:
             return results
         for index, value in zip(job.outputs, results, strict=True):
@@ -43,6 +47,27 @@ def _refuse_sharing(job: Job, arrays: tuple[Array, ...]) -> None:
     }
     for pair in overlap.sharing_pairs(located):
         raise overlap.SharedMemoryError(*pair)
+
+
+def _positions(library: Library, like: Array, layout: Layout) -> Array:
+    period = np.arange(min(layout.size, 2**16)) * precision.POSITION_FACTOR % 2**16
+    repeats = (-(-layout.size // 2**16),)
+    tiled = library.apply("tile", library.from_numpy(period.astype(np.float32), like), repeats)
+    return library.apply("reshape", tiled[: layout.size], layout.shape)
+
+
+def _dither(library: Library, value: Array, noise: Array) -> Array:
+    """Choose between the two nearest bfloat16 values without looking at any bits."""
+    where = functools.partial(library.apply, "where")
+    nearest = library.rounded(value, "bfloat16")
+    # This is between 0.625 and 1.25 times the distance to the next value.
+    nudge = nearest * (1.25 * 2.0**-8)
+    went_up = abs(nearest) > abs(value)
+    other = library.rounded(where(went_up, nearest - nudge, nearest + nudge), "bfloat16")
+    smaller, larger = where(went_up, other, nearest), where(went_up, nearest, other)
+    dropped = library.apply("divide", value - smaller, larger - smaller) * 2.0**16
+    noise = where(noise < 2.0**16, noise, noise - 2.0**16)
+    return where(dropped + noise >= 2.0**16, larger, smaller)
 
 
 class _Evaluation:
@@ -107,6 +132,11 @@ class _Evaluation:
             library.cast(value, "bool" if arg.boolean else task.variant.dtype, like)
             for arg, value in zip(each.args, args, strict=True)
         ]
+        if each.op in precision.ROUNDINGS:
+            return library.rounded(args[0], precision.ROUNDINGS[each.op])
+        if each.op == precision.DITHER:
+            value, noise = (library.cast(arg, "float32", like) for arg in args)
+            return _dither(library, value, noise)
         if each.scope is Scope.ELEMENT:
             return library.apply(each.op, *args)
         shape = self.job.layouts[task.param].as_real().shape
@@ -131,6 +161,8 @@ class _Evaluation:
             return self.scalar(self.arrays[HYPERPARAMETERS][each.payload])
         if each is program.PRESENT:
             return self.scalar(task.grad is not None and self.arrays[task.grad] is not None, "bool")
+        if each is program.SALT:
+            return self.scalar(task.salt)
         if each is program.SIZE:
             assert task.param is not None
             return self.scalar(self.job.layouts[task.param].as_real().size)
@@ -145,6 +177,8 @@ class _Evaluation:
         assert task.param is not None
         like, layout = self.arrays[task.param], self.job.layouts[task.param]
         library, array = layout.library, self.arrays[place.array]
+        if buffer == precision.POSITION:
+            return library.cast(_positions(library, like, layout.as_real()), "float32", like)
         if isinstance(array, Rows):
             dense = library.full(like, layout.shape, self.job.layouts[place.array].dtype, 0)
             if buffer.name == program.LISTED:

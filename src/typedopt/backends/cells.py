@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import attrs
+
 from typedopt.backends.job import HYPERPARAMETERS, Job, Task
 from typedopt.backends.libraries import Layout
 from typedopt.backends.source import Cell, Kernel
 from typedopt.graph.node import Scope
+from typedopt.graph.precision import POSITION, POSITION_FACTOR
 from typedopt.graph.program import GRAD, LISTED
 
 
@@ -23,6 +26,7 @@ class Irregular(NamedTuple):
         strides: The bytes between neighbours along those axes.
         sparse: Whether it stores only the listed rows.
         listed: Whether it is the mask of the listed rows.
+        position: Whether it is `precision.POSITION`: the low 16 bits of its addresses from 0.
     """
 
     cell: int
@@ -32,6 +36,7 @@ class Irregular(NamedTuple):
     strides: tuple[int, ...]
     sparse: bool = False
     listed: bool = False
+    position: bool = False
 
 
 class Wiring:
@@ -80,7 +85,7 @@ class Wiring:
                 array, entry = task.places[buffer]
                 if cells is kernel.outputs or (task.rows_only and buffer.scope is Scope.ELEMENT):
                     array = self.target.get(array, array)
-                if buffer.name not in (GRAD, LISTED):
+                if buffer.name not in (GRAD, LISTED, POSITION.name):
                     yield cell, array, (entry or 0) * self.layouts[array].itemsize
 
     def irregular(self, task: Task, kernel: Kernel) -> Iterator[Irregular]:
@@ -90,6 +95,9 @@ class Wiring:
         order = self.order(task)
         for buffer, cell in kernel.inputs.items():
             if buffer.scope is not Scope.ELEMENT:
+                continue
+            if buffer == POSITION:
+                yield from self._positions(task, cell)
                 continue
             array = task.places[buffer].array
             layout = self.layouts[self.target.get(array, array) if task.rows_only else array]
@@ -105,6 +113,17 @@ class Wiring:
                 in_place = buffer in kernel.outputs and (task.rows_only or not self.job.fresh)
                 output = kernel.outputs[buffer] if in_place else 0
                 yield Irregular(cell, output, itemsize, shape, strides)
+
+    def _positions(self, task: Task, cell: int) -> Iterator[Irregular]:
+        """Describe the positions of a leaf's elements, unless a kernel can count them itself."""
+        assert task.param is not None
+        param = self.job.layouts[task.param]
+        reals = param.itemsize // param.as_real().itemsize
+        in_order = attrs.evolve(param, itemsize=reals * POSITION_FACTOR)
+        in_order = in_order.packed(range(len(param.shape)))
+        shape, strides = _merged(in_order, self.order(task), keep_first=task.sparse)
+        if task.rows_only or not _contiguous(shape, strides, POSITION_FACTOR):
+            yield Irregular(cell, 0, 2, shape, strides, position=True)
 
 
 def _merged(

@@ -31,6 +31,7 @@ class Task:
         grad: Its gradient, which may be None in any call.
         sparse: Whether the gradient is a `Rows` and not an array.
         rows_only: Whether the rows that such a gradient leaves out stay as they are.
+        salt: A hash of its name, for random rounding.
     """
 
     variant: Variant
@@ -39,6 +40,7 @@ class Task:
     grad: int | None = None
     sparse: bool = False
     rows_only: bool = False
+    salt: int = 0
 
 
 class Rows(NamedTuple):
@@ -57,12 +59,14 @@ class Job:
         layouts: What each array is like. For `Rows`, what the dense gradient would be like.
         outputs: The arrays that the step gives new values.
         fresh: Whether those values go to new arrays or overwrite the old ones.
+        optional: The arrays, beside gradients, that are None in a call that will not read them.
     """
 
     tasks: Sequence[Task]
     layouts: Sequence[Layout]
     outputs: Sequence[int]
     fresh: bool
+    optional: frozenset[int] = frozenset()
 
     def variants(self) -> tuple[Variant, ...]:
         """List the distinct variants."""

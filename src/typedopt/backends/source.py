@@ -22,7 +22,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 import numpy as np
 
-from typedopt.graph import context, node, passes, program
+from typedopt.graph import context, node, passes, precision, program
 from typedopt.graph.node import Node, Scope
 from typedopt.graph.program import Buffer, Variant
 
@@ -36,6 +36,7 @@ class Cell(enum.IntEnum):
     SIZE = 3
     FRESH = 4
     GRAD = 5  # The gradient's address, or 0 if it is None.
+    SALT = 6
 
 
 @attrs.frozen
@@ -113,8 +114,11 @@ def _without_denormals(variant: Variant) -> Variant:
             return node.where(test, flush(a, old), flush(b, old))
         return node.where(node.apply("less", node.apply("abs", value), smallest), node.ZERO, value)
 
+    def is_slot(buffer: Buffer) -> bool:
+        return buffer.name != program.PARAM and buffer != precision.RESIDUAL
+
     outputs = tuple(
-        (buffer, value if buffer.name == program.PARAM else flush(value, buffer.read()))
+        (buffer, flush(value, buffer.read()) if is_slot(buffer) else value)
         for buffer, value in variant.outputs
     )
     return attrs.evolve(variant, outputs=outputs)
@@ -231,8 +235,8 @@ class _Writer:
         if each.op == "read":
             buffer = program.buffer_of(each)
             return f"read_{buffer.dtype}({self.cell(self.inputs[buffer])}, 0)"
-        if each is program.SIZE:
-            return f"real({self.cell(Cell.SIZE)})"
+        if each in (program.SIZE, program.SALT):
+            return f"real({self.cell(Cell.SIZE if each is program.SIZE else Cell.SALT)})"
         if each in (program.PRESENT, program.FRESH):
             return f"{self.cell(Cell.GRAD if each is program.PRESENT else Cell.FRESH)} != 0"
         return _expression(each.op, [self.names[arg] for arg in each.args])
@@ -296,7 +300,7 @@ class _Writer:
     def loop_expression(self, each: Node, loads: dict[Node, str]) -> str:
         if each.op != "read":
             return _expression(each.op, [self.element(arg) for arg in each.args])
-        if program.buffer_of(each).dtype == self.dtype:
+        if precision.widened(program.buffer_of(each).dtype) == self.dtype:
             return f"{loads[each]})"
         return f"to_{self.dtype}({loads[each]}))"
 

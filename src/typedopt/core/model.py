@@ -17,6 +17,7 @@ from typedopt.core.state import State
 from typedopt.core.trees import label
 from typedopt.errors import TreeError
 from typedopt.graph.node import Scope
+from typedopt.graph.precision import widened
 
 STATE_CURE = "use the state that this optimizer's init made for these parameters"
 
@@ -40,7 +41,7 @@ class Model:
         slots: list[Slot | None] = [None] * len(self.flat.leaves)
         for leaf, layout in self.layouts.items():
             name = self.flat.names[leaf]
-            slots[leaf] = Slot(Scope.ELEMENT, layout.shape, layout.dtype, None, leaf, name)
+            slots[leaf] = Slot(Scope.ELEMENT, layout.shape, widened(layout.dtype), None, leaf, name)
         return trees.unflatten(self.tree, self.flat.structure, slots)
 
     def refuse_sharing(self) -> None:
@@ -143,8 +144,8 @@ def gradient_layout(grad: Array, param: Layout, name: str) -> Layout:
             "both must be real or both complex"
         )
     if isinstance(grad, RowsLeaf):
-        grad.checked(param.shape, place)
-        dense = attrs.evolve(param, dtype=layout.dtype, itemsize=layout.itemsize)
+        rows = layout.library.describe(grad.checked(param.shape, place).values)
+        dense = attrs.evolve(param, dtype=rows.dtype, itemsize=rows.itemsize)
         return dense.packed(range(len(param.shape)))
     if layout.shape != param.shape:
         raise TreeError(
@@ -165,10 +166,8 @@ def slot_layout(value: Array, slot: Slot | None, param: Layout | None, name: str
         raise TreeError(f"{place} is {summary(value)} where {expected} was expected; {STATE_CURE}")
     if slot.counted is not None and layout.shape != slot.shape:
         raise TreeError(f"the state was made for another number of leaves; {STATE_CURE}")
-    if (layout.shape, layout.dtype) != (
-        slot.shape,
-        layout.library.storage(slot.dtype, layout.device),
-    ):
+    dtype = layout.library.storage(slot.dtype, layout.device)
+    if (layout.shape, layout.dtype) != (slot.shape, dtype):
         raise TreeError(
             f"{place} is {layout.dtype} of shape {layout.shape} where {slot.dtype} of shape "
             f"{slot.shape} was expected; {STATE_CURE}"

@@ -19,6 +19,7 @@ from typedopt.core.sparse import RowsLeaf
 from typedopt.core.stack import WEIGHT
 from typedopt.core.state import clock_of, state_layers
 from typedopt.errors import HyperparameterError
+from typedopt.graph.precision import widened
 
 # Takes the gradient, state, parameters, `Stack` and run-time values. It returns None, having
 # changed nothing, if they are not what it was made for.
@@ -127,7 +128,7 @@ def _rows(layout: Layout, place: str, leaf: object) -> Rows | None:
     if not isinstance(leaf, RowsLeaf):
         return None
     found = describe(leaf.values)
-    if not found or (found.library, found.dtype, found.device) != (
+    if not found or (found.library, widened(found.dtype), found.device) != (
         layout.library,
         layout.dtype,
         layout.device,

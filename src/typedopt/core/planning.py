@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import zlib
 from typing import NamedTuple
 
 import attrs
@@ -186,7 +187,8 @@ class Analysis:
             if buffer not in places:
                 places[buffer] = Place(param if buffer.name == program.PARAM or not grad else grad)
         rows_only = sparse and rows.only_listed_rows_matter(variant, self._zeros())
-        return Task(variant, places, param, grad, sparse, rows_only)
+        salt = zlib.crc32(facts.name.encode(errors="replace")) & 0xFFFF
+        return Task(variant, places, param, grad, sparse, rows_only, salt)
 
     def _zeros(self) -> set[Node]:
         settings = self.stack.settings.items()

@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 import attrs
 
 from typedopt.core import trees
+from typedopt.core.state import O, State, split, with_fields
 from typedopt.errors import RuleError
 from typedopt.graph.node import Scope
 from typedopt.graph.tensor import Tensor
@@ -89,6 +90,26 @@ def scalar(value: float = 0.0) -> Tensor:
 def select(params: P, wanted: Callable[[str], bool]) -> P:
     """In an `init`: the parameters whose names pass a test, with None for the others."""
     return map_slots(lambda slot: slot if wanted(slot.name) else None, params)
+
+
+def in_bfloat16(state: State[P, O]) -> State[P, O]:
+    """In an `init`: an inner state whose innermost optimizers keep their slots in bfloat16.
+
+    Copies of the parameters, scalars, complex slots and the slots of wrappers stay as they are.
+    """
+
+    def narrowed(slot: Slot) -> Slot:
+        is_moment = slot.scope is Scope.ELEMENT and slot.fill is not None and "float" in slot.dtype
+        return attrs.evolve(slot, dtype="bfloat16") if is_moment else slot
+
+    own, inner = split(state)
+    if not inner:
+        return with_fields(state, **{f: map_slots(narrowed, value) for f, value in own.items()})
+    for field, value in inner.items():
+        inner[field] = (
+            tuple(map(in_bfloat16, value)) if type(value) is tuple else in_bfloat16(value)
+        )
+    return with_fields(state, **inner)
 
 
 def names_in(params: object) -> list[str]:

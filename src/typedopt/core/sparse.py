@@ -77,14 +77,20 @@ class RowsLeaf(Opaque):
                 f"{place} lists row {self.indices[outside][0]}, but the leaf has {shape[0]} "
                 f"rows; indices must be from 0 to {shape[0] - 1}"
             )
-        return Rows(self.indices, self.values)
+        return Rows(self.indices, self._wide_values())
+
+    def _wide_values(self) -> Array:
+        """Return the values in a dtype in which repeated rows can be added up."""
+        is_half = self.values.itemsize == 2
+        return self.library.copy(self.values, "float32") if is_half else self.values
 
     def coalesced(self) -> Array:
         """Return one row for each distinct index."""
         rows, inverse = np.unique(self.indices, return_inverse=True)
         shape, library = (len(rows), *self.values.shape[1:]), self.library
-        zeros = library.full(self.values, shape, library.describe(self.values).dtype, 0)
-        return library.add_rows(zeros, inverse, self.values)
+        values = self._wide_values()
+        zeros = library.full(values, shape, library.describe(values).dtype, 0)
+        return library.add_rows(zeros, inverse, values)
 
     def added_to(self, other: Array, place: str) -> Array:
         """Return the sum with another gradient of the same leaf, sparse if both are."""

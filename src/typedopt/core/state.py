@@ -35,6 +35,8 @@ class State(Generic[P, O]):
     """
 
     _clock: Any = attrs.field(default=None, kw_only=True, repr=False)
+    # In the outermost state, what rounding has dropped from each 16-bit parameter.
+    _residual: Any = attrs.field(default=None, kw_only=True, repr=False)
 
     @property
     def step(self) -> int:
@@ -106,6 +108,11 @@ def clock_of(state: AnyState) -> Any:
     return state._clock  # noqa: SLF001
 
 
+def residual_of(state: AnyState) -> Any:
+    """Return a state's tree of residuals, or None if no parameter needs one."""
+    return state._residual  # noqa: SLF001
+
+
 def with_fields(state: S, **values: object) -> S:
     """Copy a state shallowly, with some fields replaced."""
     new = copy.copy(state)
@@ -123,7 +130,7 @@ def split(state: AnyState) -> tuple[dict[str, Any], dict[str, Any]]:
         value = getattr(state, field.name)
         if isinstance(value[0] if type(value) is tuple and value else value, State):
             inner[field.name] = value
-        elif field.name != "_clock":
+        elif field.name not in ("_clock", "_residual"):
             own[field.name] = value
     return own, inner
 

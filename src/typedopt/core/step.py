@@ -15,7 +15,7 @@ from typedopt.core.hyper import Hyper
 from typedopt.core.stack import path
 from typedopt.core.state import AnyState, State, clock_of, inner_states, split, with_fields
 from typedopt.errors import RuleError
-from typedopt.graph import context, node, program
+from typedopt.graph import context, node, precision, program
 from typedopt.graph.node import FALSE, TRUE, Node, Scope
 from typedopt.graph.tensor import Tensor, condition, number
 
@@ -41,7 +41,7 @@ class Clock:
         layer: The layer's number in the stack.
         step: The updates that it has applied.
         count: Those of them that reached this leaf.
-        scopes: What each of the state's own slots may vary with.
+        slots: Where each of the state's own slots is kept.
         applied: Whether it has applied one in this call.
         moved: Whether that one reached this leaf.
     """
@@ -49,7 +49,7 @@ class Clock:
     layer: int
     step: Node
     count: Node
-    scopes: dict[str, Scope]
+    slots: dict[str, program.Buffer]
     applied: Node = FALSE
     moved: Node = FALSE
 
@@ -100,6 +100,7 @@ class Call:
         listed: Which elements a sparse gradient lists, or None if that is no longer known.
         reached: Whether the wrappers around the rule let this call through.
         mask: Which elements they let it change.
+        seed: The seed with which its bfloat16 slots are rounded.
     """
 
     weight: Node
@@ -107,6 +108,7 @@ class Call:
     listed: Node | None = TRUE
     reached: Node = TRUE
     mask: Node = TRUE
+    seed: Node = node.ZERO
 
 
 @final
@@ -194,6 +196,7 @@ class Step:
         present: Tensor | None = None,
         weight: Tensor | None = None,
         only: Tensor | None = None,
+        seed: Tensor | None = None,
     ) -> tuple[State[Tensor, O], Tensor]:
         """Run an inner optimizer's whole update.
 
@@ -210,6 +213,7 @@ class Step:
             present: Whether the leaf has a gradient, for one gathered over several calls.
             weight: The weight to give it.
             only: A condition on elements, outside which its slots and the parameter stay.
+            seed: A whole number, from which its bfloat16 slots are rounded at random.
         """
         call = self._call
         if when is not None:
@@ -226,6 +230,8 @@ class Step:
             call = attrs.evolve(call, weight=number(weight))
         if only is not None:
             call = attrs.evolve(call, mask=node.both(call.mask, condition(only)))
+        if seed is not None:
+            call = attrs.evolve(call, seed=number(seed))
         return run_rule(self._trace, inner, grad, state, param, call)
 
     def evaluate(self, inner: O, state: State[Tensor, O], param: Tensor) -> Tensor:
@@ -282,12 +288,15 @@ def run_rule(
         )
 
     slots: dict[str, object] = {}
-    for field, old in split(state)[0].items():
+    for index, (field, old) in enumerate(split(state)[0].items()):
         new = getattr(new_state, field)
         if old is None and new is not None:
             raise RuleError(f"{name}.rule filled the slot {field!r}, which its `init` left as None")
         if old is not None:
-            slots[field] = gated(f"the slot {field!r}", new, old, clock.scopes[field])
+            slot = clock.slots[field]
+            value = gated(f"the slot {field!r}", new, old, slot.scope).node
+            words = (call.seed, clock.step, node.constant(index))
+            slots[field] = Tensor(precision.dithered(value, slot, *words))
     ticked = attrs.evolve(
         clock,
         step=(Tensor(clock.step) + Tensor(applied)).node,

@@ -18,6 +18,7 @@ from typedopt.core.state import (
     COUNTS,
     AnyState,
     State,
+    clock_of,
     inner_states,
     split,
     state_layers,
@@ -25,6 +26,7 @@ from typedopt.core.state import (
 )
 from typedopt.errors import RuleError
 from typedopt.graph.node import Scope
+from typedopt.graph.precision import HALVES, RESIDUAL
 
 if TYPE_CHECKING:
     from typedopt.core.optimizer import Optimizer
@@ -89,9 +91,19 @@ def template_of(optimizer: Optimizer, model: Model) -> Template:
         state = optimizer.init(model.placeholders())
     finally:
         _on_placeholders.reset(token)
+    state = with_fields(state, _residual=_residuals(model, clock_of(state).counted))
     structure, names, leaves = trees.flatten(state, "state")
     leaves = [slot and attrs.evolve(slot, position=at) for at, slot in enumerate(leaves)]
     return Template(trees.unflatten(state, structure, leaves), trees.Flat(structure, names, leaves))
+
+
+def _residuals(model: Model, trained: tuple[int, ...]) -> object:
+    halves = {leaf for leaf in trained if model.layouts[leaf].dtype in HALVES}
+
+    def residual(slot: Slot) -> Slot | None:
+        return attrs.evolve(slot, dtype=RESIDUAL.dtype, fill=0) if slot.leaf in halves else None
+
+    return slots.map_slots(residual, model.placeholders()) if halves else None
 
 
 def template_for(stack: Stack, model: Model, has_slot: Callable[[int, str], bool]) -> Template:

@@ -18,6 +18,7 @@ from typedopt.core.state import (
     STEP,
     AnyState,
     clock_of,
+    residual_of,
     split,
     state_layers,
     with_fields,
@@ -25,7 +26,7 @@ from typedopt.core.state import (
 from typedopt.core.step import Call, Clock, Facts, Trace, run_eval_rule, run_rule
 from typedopt.core.template import Template
 from typedopt.errors import RuleError
-from typedopt.graph import node, program
+from typedopt.graph import node, precision, program
 from typedopt.graph.node import Node, Scope
 from typedopt.graph.program import Buffer, Variant
 from typedopt.graph.tensor import Tensor, number
@@ -70,6 +71,8 @@ class _Layer:
                         f"{type(state).__name__}.{field} must hold one slot, not several"
                     )
                 entries[buffer] = Entry(slot.position)
+        for slot in filter(None, trees.flatten(residual_of(state)).leaves):
+            self.of_leaf[slot.leaf][precision.RESIDUAL] = Entry(slot.position)
 
     def slots(self, leaf: int) -> dict[str, Buffer]:
         buffers = [*self.shared, *self.of_leaf.get(leaf, ())]
@@ -121,18 +124,20 @@ class Tracer:
 
     def _trace(self, trace: Trace, leaf: int, dtype: str, grad: str, *, sparse: bool) -> Variant:
         param = Buffer(program.PARAM, Scope.ELEMENT, dtype)
+        dtype = precision.widened(dtype)
         state = self._traced_state(self._template, iter(self._layers), leaf)
         call = Call(program.hyperparameter(WEIGHT), program.PRESENT)
         if sparse:
             listed = Tensor(Buffer(program.LISTED, Scope.ELEMENT, dtype).read()) != 0
             call = attrs.evolve(call, listed=listed.node)
-        old = Tensor(param.read())
+        old = Tensor(precision.restored(param))
         if self._evaluating:
-            outputs = {param: run_eval_rule(trace, self._optimizer, state, old, call).node}
+            point = run_eval_rule(trace, self._optimizer, state, old, call)
+            outputs = {param: precision.split(point.node, param)[param]}
         else:
             gradient = Tensor(Buffer(program.GRAD, Scope.ELEMENT, grad).read())
             state, new = run_rule(trace, self._optimizer, gradient, state, old, call)
-            outputs = {param: new.node, **dict(self._outputs(state, leaf))}
+            outputs = precision.split(new.node, param) | dict(self._outputs(state, leaf))
             for buffer, values in self._candidates.items():
                 values[outputs.pop(buffer)] = None
         for frame in trace.frames:
@@ -155,8 +160,7 @@ class Tracer:
             states = value if isinstance(value, tuple) else (value,)
             traced = tuple(self._traced_state(each, layers, leaf) for each in states)
             values[field] = traced if isinstance(value, tuple) else traced[0]
-        scopes = {field: buffer.scope for field, buffer in slots.items()}
-        clock = Clock(layer.number, layer.step.read(), layer.count.read(), scopes)
+        clock = Clock(layer.number, layer.step.read(), layer.count.read(), slots)
         return with_fields(template, _clock=clock, **values)
 
     def _outputs(self, state: AnyState, leaf: int) -> Iterator[tuple[Buffer, Node]]:

@@ -180,6 +180,14 @@ def is_branch(node: Node) -> bool:
     return node.op == "where" and node.args[0].scope is not Scope.ELEMENT
 
 
+def changes(value: Node, old: Node) -> Node:
+    """Return the scalar condition without which `value` is just `old`."""
+    if value is old or not is_branch(value):
+        return FALSE if value is old else TRUE
+    test, a, b = value.args
+    return where(test, changes(a, old), changes(b, old))
+
+
 def in_order(roots: Iterable[Node], descend: Callable[[Node], bool] = lambda _: True) -> list[Node]:
     """List the nodes that `roots` depend on, each once and after its arguments."""
     ordered: dict[Node, None] = {}

@@ -167,18 +167,10 @@ def _stores(variant: Variant, *, elements: bool) -> tuple[Store, ...]:
             raise RuleError(f"{buffer.name} is a scalar, but was given a value per element")
         if elements and buffer.scope is Scope.ELEMENT:
             old = buffer.read()
-            stores.append(Store(buffer, value, node.either(FRESH, _changes(value, old))))
+            stores.append(Store(buffer, value, node.either(FRESH, node.changes(value, old))))
         elif not elements and buffer.scope is not Scope.ELEMENT:
             stores.append(Store(buffer, value, TRUE))
     return tuple(stores)
-
-
-def _changes(value: Node, old: Node) -> Node:
-    """Return the condition without which `value` is just the buffer's old value."""
-    if not node.is_branch(value):
-        return FALSE if value is old else TRUE
-    test, a, b = value.args
-    return node.where(test, _changes(a, old), _changes(b, old))
 
 
 def _sweep(reductions: dict[Node, Node], stores: tuple[Store, ...]) -> Sweep:

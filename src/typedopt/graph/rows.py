@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from typedopt.graph import node, program
+from typedopt.graph import node, precision, program
 from typedopt.graph.node import ZERO, Node, Scope
 from typedopt.graph.program import Variant
 
@@ -34,6 +34,11 @@ def only_listed_rows_matter(variant: Variant, zeros: Collection[Node]) -> bool:
             or (each.op == "divide" and args[0] is ZERO)
         ):
             unlisted[each] = ZERO
+        elif each.op == "equal" and args[0] is args[1]:
+            unlisted[each] = node.TRUE
+        elif each.op == precision.DITHER or each.op in precision.ROUNDINGS:
+            is_exact = args[0].op == "read" and program.buffer_of(args[0]).dtype == "bfloat16"
+            unlisted[each] = args[0] if is_exact else each
         else:
             unlisted[each] = node.apply(each.op, *args) if args else each
     return all(

@@ -58,7 +58,9 @@ class Tensor:
     def __floordiv__(self, other: Operand) -> Tensor:
         # Bypasses the rewrite to a reciprocal, under which 49 // 49 would be 0.
         a, b = self.node, number(other)
-        return arithmetic("floor", Tensor(node.make("divide", max(a.scope, b.scope), a, b)))
+        scope = max(a.scope, b.scope)
+        quotient = node.make("divide", scope, a, b) if scope else node.apply("divide", a, b)
+        return arithmetic("floor", Tensor(quotient))
 
     def __mod__(self, other: Operand) -> Tensor:
         return self - (self // other) * other

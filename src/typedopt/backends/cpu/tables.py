@@ -78,7 +78,12 @@ class Tables:
                 alike = (param.dtype, param.strides) == (layout.dtype, layout.strides)
                 twin = task.param if alike else -1
             found = (header.export, header.dtype, header.device, len(layout.shape))
-            roles = (index in written, task is not None, *layout.span, twin)
+            roles = (
+                index in written,
+                task is not None or index in job.optional,
+                *layout.span,
+                twin,
+            )
             records.append((kind, *found, 8 * len(dimensions), *roles))
             dimensions += [*layout.shape, *(s // header.stride_unit for s in layout.strides)]
         expected = np.array(records, dtype_of(Expected))
@@ -98,6 +103,7 @@ class Tables:
         cells[rows + Cell.TOTALS] = self._keep(np.array(self.kernels.totals, np.float64))
         cells[rows + Cell.RESULTS] = self._keep(np.zeros(sum(results))) + 8 * _starts(results)
         cells[rows + Cell.SIZE] = sizes
+        cells[rows + Cell.SALT] = [task.salt for task in tasks]
         cells[rows + Cell.FRESH] = self.job.fresh
         links = [
             (row + cell, array, offset)
@@ -135,7 +141,7 @@ class Tables:
     def _operand(self, each: Irregular) -> tuple[int, ...]:
         dimensions = self._keep(np.array(each.shape + each.strides, np.int64))
         located = (each.cell, each.output_cell, each.itemsize, len(each.shape), dimensions)
-        return (*located, 0, 0, each.sparse)
+        return (*located, 0, 0, each.sparse, each.position)
 
     def place_leaves(self) -> None:
         """Lay the leaves end to end on the line that the threads divide."""

@@ -61,12 +61,10 @@ class NumPy(Library):
     def apply(self, op: str, *args: Array) -> Array:
         if op == "max":
             return np.max(args[0], initial=-np.inf)
-        with np.errstate(all="ignore"):
-            return getattr(np, op)(*args)
+        return getattr(np, op)(*args)
 
     def cast(self, value: Array, dtype: str, like: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return np.asarray(value, dtype)
+        return np.asarray(value, dtype)
 
     def as_real(self, array: Array) -> Array:
         return np.stack([array.real, array.imag], -1) if np.iscomplexobj(array) else array

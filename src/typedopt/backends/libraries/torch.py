@@ -118,7 +118,9 @@ class Torch(Library):
 
     def from_numpy(self, values: NDArray[np.generic], like: Array) -> Array:
         name = values.dtype.name
-        source = np.require(values.view(np.int16) if name == "bfloat16" else values, None, ["C", "W"])
+        source = np.require(
+            values.view(np.int16) if name == "bfloat16" else values, None, ["C", "W"]
+        )
         return self._empty(like, values.shape, name).copy_(
             torch.from_numpy(source).view(_dtype(name))
         )

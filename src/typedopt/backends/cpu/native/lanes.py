@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable
 
+from typedopt.backends.cpu.native import halves
 from typedopt.backends.cpu.native.primitives import (
     WORD,
     Ir,
@@ -20,10 +21,12 @@ from typedopt.backends.cpu.native.primitives import (
     primitive,
     words,
 )
+from typedopt.graph.precision import POSITION_FACTOR
 from typedopt.stubs.numba import ir, models, register_model, types
 
 LANES = 16
 _INDEX = ir.IntType(32)
+_SHORT = ir.IntType(16)
 _ITEMS = {"bool": ir.IntType(1), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 
 
@@ -123,6 +126,30 @@ def _store(builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) -> None:
     )
 
 
+def _load_short(dtype: str, builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
+    return halves.CODECS[dtype][0](builder, _load(_SHORT, builder, address, index, stop))
+
+
+def _store_short(dtype: str, builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) -> None:
+    short = halves.CODECS[dtype][1](builder, _convert(builder, value, "float32"))
+    _store(builder, address, index, stop, short)
+
+
+def _load_position(builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
+    """Load positions that were staged, or else count them."""
+    is_staged = builder.icmp_signed("!=", address, WORD(0))
+    staged = _load(_SHORT, builder, address, index, builder.select(is_staged, stop, WORD(0)))
+    first = _spread(builder, builder.trunc(builder.mul(index, WORD(POSITION_FACTOR)), _SHORT))
+    steps = _vector(_SHORT)([lane * POSITION_FACTOR % 2**16 for lane in range(LANES)])
+    position = builder.select(is_staged, staged, builder.add(first, steps))
+    return builder.uitofp(position, _vector(_ITEMS["float32"]))
+
+
+def _dither(builder: Ir, value: Ir, noise: Ir) -> Ir:
+    dithered = halves.dither(builder, _convert(builder, value, "float32"), noise)
+    return builder.fpext(dithered, value.type) if dithered.type != value.type else dithered
+
+
 def _widen(builder: Ir, value: Ir, index: Ir, stop: Ir, neutral: Ir) -> Ir:
     wide = _convert(builder, value, "float64")
     return builder.select(_mask(builder, index, stop), wide, _spread(builder, neutral))
@@ -187,6 +214,10 @@ def _vocabulary() -> dict[str, object]:
         "logical_not": (same, ir.IRBuilder.not_),
         "real": (types.float64, lambda b, x: b.sitofp(x, _ITEMS["float64"])),
         "widen": (Lanes("float64"), _widen),
+        "round_bfloat16": (same, halves.round_bfloat16),
+        "round_float16": (same, halves.round_float16),
+        "dither": (same, _dither),
+        "load_position": (Lanes("float32"), _load_position),
         "keep_sum": (types.none, bind(_keep, ir.IRBuilder.fadd)),
         "keep_max": (types.none, bind(_keep, _math("maximum"))),
     }
@@ -202,6 +233,9 @@ def _vocabulary() -> dict[str, object]:
         functions[f"to_{dtype}"] = (Lanes(dtype), bind(_convert, dtype=dtype))
         functions[f"load_{dtype}"] = (Lanes(dtype), bind(_load, _ITEMS[dtype]))
         functions[f"store_{dtype}"] = (types.none, _store)
+    for dtype in halves.CODECS:
+        functions[f"load_{dtype}"] = (Lanes("float32"), bind(_load_short, dtype))
+        functions[f"store_{dtype}"] = (types.none, bind(_store_short, dtype))
     constants = {"words": words, "STRIDE": LANES, "INF": math.inf, "NAN": math.nan}
     return constants | {
         name: primitive(result)(lambda *args, emit=emit: emit(*args))

@@ -167,6 +167,12 @@ def pause(builder: Ir) -> None:
 
 
 @primitive(types.none)
+def write_short(builder: Ir, address: Ir, value: Ir) -> None:
+    """Write the low 16 bits of an integer."""
+    builder.store(builder.trunc(value, ir.IntType(16)), pointer(builder, address, ir.IntType(16)))
+
+
+@primitive(types.none)
 def copy_item(builder: Ir, target: Ir, source: Ir, itemsize: Ir) -> None:
     """Copy 2, 4 or 8 bytes."""
     for size in (2, 4, 8):

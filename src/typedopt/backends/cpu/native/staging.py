@@ -11,6 +11,7 @@ from typedopt.backends.cpu.native.primitives import (
     lesser,
     record_at,
     words,
+    write_short,
 )
 from typedopt.backends.cpu.records import CHUNK, Leaf, Operand, Plan
 
@@ -44,7 +45,12 @@ def _move(
         at += (words(operand.rows)[outer] if operand.rows else outer) * strides[0]
         count = lesser(width - inner, stop - start)
         target, source = (at, scratch) if out else (scratch, at)
-        if stride == itemsize:
+        if operand.position:
+            done = 0
+            while done < count:
+                write_short(scratch + 2 * done, at + done * stride)
+                done += 1
+        elif stride == itemsize:
             _copy(target, source, count * itemsize)
         else:
             forward, backward = (stride, itemsize) if out else (itemsize, stride)
@@ -92,7 +98,7 @@ def stage(address: int, index: int, start: int, stop: int, partials: int, thread
     while number < leaf.operand_count:
         operand = _operand_at(leaf.operands, number)
         data, buffer = real[operand.cell], scratch + number * CHUNK * 8
-        if data:
+        if data | operand.position:
             if operand.sparse:
                 _expand(leaf.operands, number, data, buffer, start, stop)
             else:
