@@ -72,7 +72,7 @@ def loss_and_grad(mlp: MLP, batch: Digits) -> tuple[float, to.Grad[MLP]]:
     """Return the mean cross-entropy and its gradient."""
     hidden, log_probabilities = mlp.forward(batch.images)
     one_hot = np.eye(CLASSES, dtype=np.float32)[batch.labels]
-    d_logits = (np.exp(log_probabilities) - one_hot) / len(one_hot)
+    d_logits = ((np.exp(log_probabilities) - one_hot) / len(one_hot)).astype(np.float32)
     d_hidden = (d_logits @ mlp.w2.T) * (hidden > 0)
     grads = MLP(batch.images.T @ d_hidden, d_hidden.sum(0), hidden.T @ d_logits, d_logits.sum(0))
     return -float(np.sum(one_hot * log_probabilities)) / len(one_hot), to.Grad(grads)

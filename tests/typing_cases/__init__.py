@@ -1,0 +1,1 @@
+"""Input for the type checkers. A line that ends in `# wrong` must be rejected."""
