@@ -1,6 +1,8 @@
 """Typed optimizers, each written once as its paper's equations and fused into Numba kernels."""
 
 from typedopt import ops, rules, schedules
+from typedopt.checkpoint.config import from_config, to_config
+from typedopt.checkpoint.files import load, load_optimizer, resume_schedules, save
 from typedopt.core.editing import find, replace
 from typedopt.core.grad import Grad
 from typedopt.core.hyper import Hyper
@@ -8,7 +10,13 @@ from typedopt.core.optimizer import Optimizer, reference_update
 from typedopt.core.report import describe, kernel_source
 from typedopt.core.sparse import SparseRows
 from typedopt.core.state import State, TrainState
-from typedopt.errors import HyperparameterError, RuleError, TreeError, TypedoptError
+from typedopt.errors import (
+    CheckpointError,
+    HyperparameterError,
+    RuleError,
+    TreeError,
+    TypedoptError,
+)
 from typedopt.optimizers.adadelta import Adadelta, AdadeltaState
 from typedopt.optimizers.adagrad import Adagrad, AdagradState
 from typedopt.optimizers.adam import Adam, AdamState, AdamW, AdamWState
@@ -78,6 +86,7 @@ __all__ = [
     "AdamWState",
     "Adamax",
     "AdamaxState",
+    "CheckpointError",
     "ClipByGlobalNorm",
     "ClipByGlobalNormState",
     "ClipByNorm",
@@ -140,11 +149,17 @@ __all__ = [
     "TypedoptError",
     "describe",
     "find",
+    "from_config",
     "kernel_source",
+    "load",
+    "load_optimizer",
     "ops",
     "reference_update",
     "replace",
+    "resume_schedules",
     "rules",
+    "save",
     "scale_loss",
     "schedules",
+    "to_config",
 ]

@@ -15,3 +15,7 @@ class TreeError(TypedoptError, ValueError):
 
 class RuleError(TypedoptError, TypeError):
     """An optimizer's `init` or `rule` does something that cannot be compiled."""
+
+
+class CheckpointError(TypedoptError, ValueError):
+    """A checkpoint is damaged, or does not fit the optimizer or the parameters."""

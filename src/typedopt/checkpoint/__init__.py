@@ -1,0 +1,1 @@
+"""Configs, and checkpoints in memory and in files."""

@@ -1,0 +1,161 @@
+import enum
+import json
+import sys
+import types
+
+import attrs
+import numpy as np
+import pytest
+from catalog import EVERYTHING, name_of
+from test_schedules import EXAMPLES
+
+import typedopt as to
+from typedopt import schedules as s
+
+
+def round_trip(optimizer, **options):
+    text = json.dumps(to.to_config(optimizer), allow_nan=False)
+    assert json.loads(text) == to.to_config(optimizer)
+    return to.from_config(json.loads(text), **options)
+
+
+GROUPS = to.MultiOptimizer(
+    {"class": to.Frozen(), "bias$": to.SGD(lr=0.1)}, default=to.Lookahead(to.Adam())
+)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [*EVERYTHING, GROUPS, *(to.Adam(lr=each) for each in EXAMPLES)], ids=name_of
+)
+def test_round_trip(optimizer):
+    assert round_trip(optimizer) == optimizer
+
+
+def test_a_config_typed_by_hand():
+    groups = {"class": {"class": "Frozen"}, "bias$": {"class": "SGD", "lr": 0.1}}
+    default = {"class": "Lookahead", "inner": {"class": "Adam"}, "sync_period": 6.0}
+    config = {"class": "MultiOptimizer", "groups": groups, "default": default}
+    assert to.from_config(config) == GROUPS
+    lr = {"class": "Warmup", "schedule": 1, "steps": 10}
+    assert to.from_config({"class": "SGD", "lr": lr}).lr == s.Warmup(s.Constant(1.0), steps=10)
+
+
+def test_numbers_that_yaml_reads_as_text():
+    lr = {"class": "Piecewise", "values": ["1e-3", "1E-4"], "boundaries": ["1e3"]}
+    optimizer = to.from_config({"class": "Adam", "lr": lr, "eps": "1e-6"})
+    assert optimizer == to.Adam(lr=s.Piecewise([1e-3, 1e-4], boundaries=[1000]), eps=1e-6)
+    groups = [["1e3", {"class": "Frozen"}]]
+    assert to.from_config({"class": "MultiOptimizer", "groups": groups}).groups[0][0] == "1e3"
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"class": "Adam", "beta_1": 0.9}, "did you mean 'beta1'"),
+        ({"class": "adamw"}, "did you mean 'AdamW'"),
+        ({"class": "SWA", "inner": {"class": "Adam", "lr": -1}}, "config.inner: Adam.lr must"),
+        ({"class": "SWA", "inner": {"lr": 1}}, 'config.inner: expected a mapping like {"class"'),
+        ({"class": "SWA", "inner": "Adam"}, "must be an instance of Optimizer"),
+        ({"class": "Lookahead"}, "Lookahead needs 'inner'"),
+        ({"class": "Adam", "lr": "0,001"}, "config.lr: expected a number"),
+        ({"class": "Adam", "lr": None}, "must be a number"),
+        ({"class": "Adam", "lr": {"class": "Adam"}}, "must be a number"),
+        ({"class": "Adam", "amsgrad": "false"}, "must be True or False"),
+        ({"class": "Constant", "value": 1}, "Constant is not an optimizer"),
+        ({"class": "Optimizer"}, "no class 'Optimizer'"),
+        ([{"class": "Adam"}], "expected a mapping"),
+    ],
+)
+def test_mistakes_are_named(config, message):
+    with pytest.raises(to.HyperparameterError, match=message):
+        to.from_config(config)
+
+
+def test_a_plain_function_has_no_config():
+    with pytest.raises(to.HyperparameterError, match=r"SGD\.lr holds <function.*use a Schedule"):
+        to.to_config(to.SGD(lr=lambda step: 0.1))
+
+
+def test_nothing_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "unimported.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(to.HyperparameterError, match="import its module first"):
+        to.from_config({"class": "unimported.Rule"})
+
+
+class Flavour(enum.Enum):
+    MILD = 1
+    HOT = 2
+
+
+@attrs.frozen
+class Assorted(s.Schedule):
+    flavour: Flavour
+    table: tuple[tuple[str, float], ...]
+    _hidden: int = 0
+
+    def at(self, step):
+        return step
+
+
+def test_fields_of_a_users_class():
+    optimizer = to.SGD(lr=Assorted(Flavour.HOT, (("1", np.float32(0.5)),), hidden=3))
+    assert round_trip(optimizer) == optimizer
+
+
+@pytest.fixture
+def define(monkeypatch):
+    """Define a class at the top of a module, as running a notebook's cell does."""
+
+    def define(module_name, name):
+        module = sys.modules.get(module_name) or types.ModuleType(module_name)
+        monkeypatch.setitem(sys.modules, module_name, module)
+        body = {"__module__": module_name, "at": lambda self, step: step}
+        setattr(module, name, attrs.frozen(type(name, (s.Schedule,), body)))
+        return getattr(module, name)
+
+    return define
+
+
+def lr_named(name, **options):
+    return type(to.from_config({"class": "SGD", "lr": {"class": name}}, **options).lr)
+
+
+def test_a_redefined_class_replaces_the_old_one(define):
+    old, new = define("notebook", "Cell"), define("notebook", "Cell")
+    assert type(round_trip(to.SGD(lr=old())).lr) is lr_named("Cell") is new
+    sys.modules["notebook"].Cell = old
+    assert lr_named("Cell") is old
+
+
+def test_two_classes_of_one_name(define):
+    first, second = define("first", "Twin"), define("second", "Twin")
+    for kind in (first, second):
+        assert round_trip(to.SGD(lr=kind())) == to.SGD(lr=kind())
+    with pytest.raises(to.HyperparameterError, match=r"first\.Twin or second\.Twin"):
+        lr_named("Twin")
+    assert lr_named("Twin", classes=[second]) is lr_named("moved.Twin", classes=[second]) is second
+    with pytest.raises(to.HyperparameterError, match="no class"):
+        lr_named("moved.Twin")
+
+
+def test_a_users_class_and_a_built_in_one_of_one_name(define):
+    mine = define("mine", "Cosine")
+    both = to.SGD(lr=mine(), momentum=s.Cosine(0.9, steps=5))
+    assert round_trip(both) == both
+    assert lr_named("Cosine", classes=[mine]) is mine
+
+
+def test_classes_made_by_a_function_are_not_confused():
+    def make(value):
+        @attrs.frozen
+        class Closure(s.Schedule):
+            def at(self, step):
+                return value
+
+        return Closure
+
+    one, _two = make(1.0), make(2.0)
+    with pytest.raises(to.HyperparameterError, match="pass the one that you mean"):
+        round_trip(to.SGD(lr=one()))
+    assert round_trip(to.SGD(lr=one()), classes=[one]).lr(0) == 1
