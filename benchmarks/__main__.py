@@ -55,7 +55,8 @@ def main() -> None:
         f"Python {platform.python_version()}, {', '.join(versions)}.\n"
         f"Times are per step, the median of {options.rounds} interleaved round(s). The ratio is "
         "the fastest peer's time over ours. A dash is a peer that is not installed, or that "
-        "would take minutes to compile so many leaves.\n"
+        "would take minutes to compile so many leaves. Use an idle machine: peers on OpenMP slow "
+        "down far more than typedopt on a busy one.\n"
     )
     report = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # Some peers print as they start.

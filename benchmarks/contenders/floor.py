@@ -5,17 +5,19 @@ written, and the faster of one thread and all threads.
 """
 
 import functools
+import timeit
 from collections.abc import Callable
 
 import numba
 import numpy as np
 import torch
 
-from benchmarks.harness import Contender, Run, time_in_turns
+from benchmarks.harness import Contender, Run
 from benchmarks.workloads import Problem
 
 _LINE = 16  # The float32 elements in a cache line.
 _PAGE = 1024
+_ALWAYS_THREADED = 10**6
 
 
 def moving(slots: int, *, norm: bool = False) -> Contender:
@@ -27,24 +29,26 @@ def moving(slots: int, *, norm: bool = False) -> Contender:
     def start(problem: Problem) -> Run:
         threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(threads)
-        # Streams that lay a whole number of pages apart would compete for the same cache sets.
+        # Streams that were a whole number of pages apart would compete for the same cache sets.
         stride = -(-problem.size // _PAGE) * _PAGE + 5 * _LINE
         block = np.ones((slots + 2) * stride + _LINE, np.float32)
         block = block[-block.ctypes.data // block.itemsize % _LINE :]
-        runs = {
-            name: Run(functools.partial(kernel, block, stride, problem.size, threads), None)
-            for name, kernel in _kernels(slots + 1, norm).items()
-        }
-        for run in runs.values():
-            run.step()
-        seconds = time_in_turns(runs, rounds=3, seconds=0.02)
-        return runs[min(seconds, key=seconds.__getitem__)]
+        serial, threaded = (
+            functools.partial(kernel, block, stride, problem.size, threads)
+            for kernel in _kernels(slots + 1, norm)
+        )
+        if problem.size > _ALWAYS_THREADED:
+            return Run(threaded, None)
+        # By the best of many tries, since a choice made on noise would lower the bar.
+        return Run(
+            min(serial, threaded, key=lambda f: min(timeit.repeat(f, number=5, repeat=100))), None
+        )
 
     return start
 
 
 @functools.cache
-def _kernels(written: int, norm: bool) -> dict[str, Callable[..., None]]:
+def _kernels(written: int, norm: bool) -> tuple[Callable[..., None], ...]:
     """Compile for a fixed number of streams. Indices are unsigned so that the loops vectorise."""
     unsigned = numba.uint64
 
@@ -77,4 +81,4 @@ def _kernels(written: int, norm: bool) -> dict[str, Callable[..., None]]:
         for n in numba.prange(threads):
             add(block, stride, n * share, min(size, (n + 1) * share), np.float32(1 / total))
 
-    return {"serial": serial, "threaded": threaded}
+    return serial, threaded

@@ -13,7 +13,7 @@ from benchmarks.workloads import Problem
 
 Factory = Callable[..., torch.optim.Optimizer]
 
-# Compiling takes about half a second for each leaf.
+# The time to compile grows with the number of leaves.
 _MOST_COMPILED_LEAVES = 200
 
 

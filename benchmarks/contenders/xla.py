@@ -1,5 +1,7 @@
 """Optax under `jax.jit`."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -40,9 +42,9 @@ def jitted(
             nonlocal carried
             carried = compiled(carried, grads)
 
-        def result() -> list:
+        def result() -> Iterator[jax.Array]:
             # Copies, since a buffer that NumPy has seen can no longer be donated.
-            return [jnp.array(leaf) for leaf in carried[0] + carried[1]]
+            return map(jnp.array, carried[0] + carried[1])
 
         return Run(step, result, lambda: jax.block_until_ready(carried), reload)
 

@@ -20,9 +20,11 @@ from benchmarks.harness import Contender, Options, Race, require_agreement
 from benchmarks.table import OURS, Row, Table
 from benchmarks.workloads import ADAMW, WORKLOADS, Problem
 
+Seconds = dict[tuple[str, str], float]  # By cache and contender.
+
 PEER = "torch.compile"
 CACHES = {"an empty cache": {"5M": 10.0}, "a warm cache": {}}  # With their targets.
-MOST_ROUNDS = 3  # The peer's turn takes up to a minute.
+MOST_ROUNDS = 3  # The peer's turn is very long.
 
 
 def tables(options: Options) -> Iterator[Table]:
@@ -32,17 +34,18 @@ def tables(options: Options) -> Iterator[Table]:
     count = min(options.rounds, MOST_ROUNDS)
     rounds = {name: [_round(name, labels) for _ in range(count)] for name in names}
     for cache, targets in CACHES.items():
-        rows = []
-        for name, turns in rounds.items():
-            times = {
-                label: [t[cache, label] for t in turns if (cache, label) in t] for label in labels
-            }
-            medians = {label: statistics.median(t) if t else None for label, t in times.items()}
-            rows.append(Row(name, medians, targets.get(name)))
+        rows = [
+            Row(name, {label: _median(turns, cache, label) for label in labels}, targets.get(name))
+            for name, turns in rounds.items()
+        ]
         yield Table(f"`init` and the first step with {cache}, median of {count}", rows, "ms")
 
 
-def _round(workload: str, labels: list[str]) -> dict[tuple[str, str], float]:
+def _median(turns: list[Seconds], *key: str) -> float | None:
+    return statistics.median(turn[key] for turn in turns) if key in turns[0] else None
+
+
+def _round(workload: str, labels: list[str]) -> Seconds:
     seconds = {}
     with tempfile.TemporaryDirectory() as folder:
         # PyTorch keeps its precompiled headers in the temporary folder, outside its cache.
