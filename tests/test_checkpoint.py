@@ -1,5 +1,6 @@
 import collections
 import errno
+import importlib
 import json
 import os
 import pickle
@@ -96,6 +97,18 @@ def test_dtypes_are_kept_and_layouts_may_change(path, dtype, shape):
     assert all(each.flags.writeable for each in arrays_in(loaded))
     assert loaded[1].flags.f_contiguous
     assert not like.any()
+
+
+@pytest.mark.slow
+def test_torch_parameters_resume_channels_last_or_in_numpy(path):
+    torch = importlib.import_module("torch")
+    weight = torch.arange(120.0).reshape(2, 3, 4, 5)
+    to.save(path, MOMENTUM, *MOMENTUM.update(to.Grad(weight), MOMENTUM.init(weight), weight))
+    like = torch.zeros_like(weight, memory_format=torch.channels_last, requires_grad=True)
+    state, params = to.load(path, MOMENTUM, like)
+    assert (params.stride(), params.requires_grad) == (like.stride(), True)
+    assert torch.allclose(MOMENTUM.update(to.Grad(weight), state, params)[1], 0.71 * weight)
+    assert bits(to.load(path, MOMENTUM, weight.numpy())[0].momentum) == bits(weight.numpy())
 
 
 def test_a_float32_slot_of_a_bfloat16_parameter_is_not_cast(path):

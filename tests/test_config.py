@@ -44,6 +44,8 @@ def test_numbers_that_yaml_reads_as_text():
     lr = {"class": "Piecewise", "values": ["1e-3", "1E-4"], "boundaries": ["1e3"]}
     optimizer = to.from_config({"class": "Adam", "lr": lr, "eps": "1e-6"})
     assert optimizer == to.Adam(lr=s.Piecewise([1e-3, 1e-4], boundaries=[1000]), eps=1e-6)
+    lr = {"class": "Warmup", "schedule": "3e-4", "steps": "10"}
+    assert to.from_config({"class": "SGD", "lr": lr}).lr == s.Warmup(3e-4, steps=10)
     groups = [["1e3", {"class": "Frozen"}]]
     assert to.from_config({"class": "MultiOptimizer", "groups": groups}).groups[0][0] == "1e3"
 

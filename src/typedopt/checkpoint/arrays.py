@@ -109,7 +109,7 @@ def _checked(key: str, array: Array, place: Place, dtype: str) -> NDArray[np.gen
         raise TreeError(f"state {key!r} was saved as {summary(array)}, not an array; {_CURE}")
     values = source.to_numpy(array)
     # Counts and scalars are as wide as each library allows, so they convert between libraries.
-    if slot.scope is not Scope.ELEMENT and values.dtype.kind == np.dtype(dtype).kind:
+    if slot.scope in (Scope.STEP, Scope.LEAF) and values.dtype.kind == np.dtype(dtype).kind:
         values = values.astype(dtype, copy=False)
     require_like(f"state {key!r}", values, slot.shape if place.entry is None else (), dtype)
     return values

@@ -16,6 +16,7 @@ from typedopt.checkpoint.classes import class_named, name_of
 from typedopt.core.editing import did_you_mean
 from typedopt.core.hyper import Configured, fields_of
 from typedopt.core.optimizer import Optimizer
+from typedopt.core.schedule import Schedule
 from typedopt.errors import HyperparameterError
 
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
@@ -128,7 +129,7 @@ def _value(value: Any, kinds: set[type], place: str, classes: tuple[type[Configu
             if value not in kind.__members__:
                 _refuse(place, f"{value!r} is unknown; {did_you_mean(value, kind.__members__)}")
             return kind[value]
-    if not kinds & {int, float}:
+    if not kinds & {int, float, Schedule}:  # A number can stand for a constant schedule.
         return value
     if not _NUMBER.fullmatch(value):
         _refuse(place, f"expected a number, such as 0.001 or 1e-3, but got the text {value!r}")

@@ -46,7 +46,8 @@ def join_params(arrays: Mapping[str, Array], plain: Mapping[str, object], like: 
             return plain.get(name, leaf)
         values = arrays[name]
         require_like(label, values, layout.shape, layout.dtype)
-        return layout.library.from_numpy(values, leaf)
+        new, succeed = layout.library.from_numpy(values, leaf), layout.library.successor()
+        return succeed(new, leaf) if succeed else new
 
     structure, names, leaves = trees.flatten(like)
     return trees.unflatten(like, structure, map(restored, names, leaves))
