@@ -10,8 +10,10 @@ import functools
 import hashlib
 import importlib
 import importlib.metadata
+import itertools
 import os
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +23,15 @@ from typedopt.stubs import llvm
 _NATIVE = "typedopt.backends.cpu.native"
 _SYMBOL = "typedopt_entry"
 
+_numbers = itertools.count()  # A name is never used twice, even after an interrupted load.
 _libraries: list[object] = []  # Loaded code stays for good: worker threads may be running it.
+
+# One thread loads at a time, and a fork waits for it: a child could never finish the job.
+_loading = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+    )
 
 
 @functools.cache
@@ -44,11 +54,12 @@ def _load(text: str, find: Callable[[], Callable[..., int]]) -> int:
 
         return compiler.object_file(find(), _SYMBOL, *_processor())
 
-    jit = _jit()
-    code = cache.fetch(_toolchain() + text, compile_it)
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    library = builder.export_symbol(_SYMBOL).link(jit, f"typedopt{len(_libraries)}")
-    _libraries.append(library)
+    with _loading:
+        jit = _jit()
+        code = cache.fetch(_toolchain() + text, compile_it)
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        library = builder.export_symbol(_SYMBOL).link(jit, f"typedopt{next(_numbers)}")
+        _libraries.append(library)
     return library[_SYMBOL]
 
 

@@ -35,9 +35,9 @@ def build(job: Job) -> Runner:
     busy = threading.Lock()
 
     def run(arrays: tuple[Array, ...]) -> Sequence[Array] | None:
-        if not busy.acquire(False):
+        if busy.locked():
             return None
-        try:
+        with busy:  # Unlike `acquire` and then `try`, this leaves no gap for an interrupt.
             outputs = tuple([allocate() for allocate in allocators]) if allocators else ()
             arrays += outputs
             status = check(plan, arrays, None)
@@ -56,8 +56,6 @@ def build(job: Job) -> Runner:
                 tables.prepare(threads)
             sweep(plan, threads)
             return outputs
-        finally:
-            busy.release()
 
     return run
 

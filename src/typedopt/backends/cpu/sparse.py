@@ -43,10 +43,10 @@ def _coalesce(
     rows, inverse = np.unique(indices.astype(np.int64, copy=False), return_inverse=True)
     values = np.ascontiguousarray(values)
     values = values.view(values.real.dtype)
-    width = values.size // max(len(values), 1)
+    width = values.size // max(len(inverse), 1)
     summed = np.zeros((len(rows), width), values.dtype)
     addresses = (summed.ctypes.data, values.ctypes.data, inverse.ctypes.data)
-    _add_rows(values.dtype)(*addresses, len(values), width)
+    _add_rows(values.dtype)(*addresses, len(inverse), width)
     return rows, summed
 
 
