@@ -58,19 +58,16 @@ class Script:
             return [name]
         kind, keys, children = structure
         names = self._children[name] = self.variables(len(keys))
-        if optional and tree is None:
-            self.require(f"{name} is None")
-            values: Sequence[object] = [None] * len(keys)
-            self._checks += [f"{each} = None" for each in names]
-        else:
+        values: Sequence[object] = [None] * len(keys)
+        if tree is not None:
             kind = type(tree)
-            get = self._getters.setdefault((kind, keys), trees.getter(kind, keys))
             values = trees.getter(kind, keys)(tree)
-            self.require(
-                f"type({name}) is {self.constant(kind)}{self._keys_test(name, kind, keys)}"
-            )
-            if keys:
-                self._checks.append(f"{', '.join(names)}, = {self.constant(get)}({name})")
+        get = self.constant(self._getters.setdefault((kind, keys), trees.getter(kind, keys)))
+        fits = f"type({name}) is {self.constant(kind)}{self._keys_test(name, kind, keys)}"
+        self.check(f"if {fits}: [{', '.join(names)}] = {get}({name})")
+        if optional:  # One plan serves whichever branches a call leaves out.
+            self.check(f"elif {name} is None: {' = '.join([*names, 'None'])}")
+        self.check("else: return None")
         return [
             leaf
             for each, below, value in zip(names, children, values, strict=True)

@@ -58,11 +58,16 @@ def replace(
         raise HyperparameterError(f"{within!r} is not a layer of {optimizer!r}")
     edits: dict[int, dict[str, object]] = {}
     for name, value in changes.items():
+        if map_within(type, value) is not value:
+            raise HyperparameterError(
+                f"replace cannot change the layers inside an optimizer, as {name!r} would; "
+                "construct a new optimizer and call its init"
+            )
         owners = [(number, layer) for number, layer in eligible if name in _names(layer)]
         if not owners:
             known = [each for _, layer in eligible for each in _names(layer)]
             raise HyperparameterError(f"no layer has {name!r}; {did_you_mean(name, known)}")
-        if len(owners) > 1:
+        if any(layer is not owners[0][1] for _, layer in owners):
             choices = ", ".join(
                 f"{type(o).__name__}({name}={getattr(o, name)!r})" for _, o in owners
             )
@@ -70,7 +75,8 @@ def replace(
                 f"{name!r} is ambiguous: the choices are {choices}; pass the layer or its class, "
                 f"as in replace(optimizer, layer, {name}=...)"
             )
-        edits.setdefault(owners[0][0], {})[name] = value
+        for number, _ in owners:  # Several groups may share one optimizer.
+            edits.setdefault(number, {})[name] = value
     numbers = iter(range(len(every)))
 
     def visit(layer: Optimizer) -> Optimizer:

@@ -22,7 +22,10 @@ Scalar: TypeAlias = float | np.float32
 
 def is_inert(leaf: object) -> bool:
     """Tell whether a gradient's leaf is no gradient: None, or a name or function carried along."""
-    return leaf is None or isinstance(leaf, str | bytes | enum.Enum) or callable(leaf)
+    if leaf is None or isinstance(leaf, str | bytes | enum.Enum):
+        return True
+    # A callable that holds arrays is a layer, and those would be its gradients.
+    return callable(leaf) and not any(map(trees.has_axes, getattr(leaf, "__dict__", {}).values()))
 
 
 @final
@@ -41,8 +44,13 @@ class Grad(Generic[P]):
     __array_ufunc__: ClassVar[None] = None
 
     def map(self, function: Callable[[Any], object]) -> Grad[P]:
-        """Apply a function to each leaf that has a gradient."""
+        """Apply a function to each leaf that has a gradient.
 
+        For `SparseRows`, it is given the listed rows, added up, and must leave zeros as zeros.
+        """
+        return self._each(lambda x: x.mapped(function) if isinstance(x, RowsLeaf) else function(x))
+
+    def _each(self, function: Callable[[Any], object]) -> Grad[P]:
         def visit(leaf: object) -> object:
             return leaf if is_inert(leaf) else function(leaf)
 
@@ -67,14 +75,14 @@ class Grad(Generic[P]):
 
     def __mul__(self, factor: Scalar) -> Grad[P]:
         number = _scalar(factor)
-        return self.map(lambda leaf: leaf * number)
+        return self._each(lambda leaf: leaf * number)
 
     def __rmul__(self, factor: Scalar) -> Grad[P]:
         return self * factor
 
     def __truediv__(self, divisor: Scalar) -> Grad[P]:
         number = _scalar(divisor)
-        return self.map(lambda leaf: leaf / number)
+        return self._each(lambda leaf: leaf / number)
 
 
 def _unbox(other: object) -> object:
@@ -104,8 +112,8 @@ def _sum_squares(name: str, leaf: Array) -> float:
 
 
 def _combine(left: Any, right: Any, *, subtract: bool, name: str = "") -> Any:
-    if is_inert(right):
-        return left if left is not None else right
+    if right is None:
+        return left
     if left is None:
         return (-Grad(right)).tree if subtract else right
     structure, names, leaves = trees.flatten(left, "gradient")
@@ -117,6 +125,8 @@ def _combine(left: Any, right: Any, *, subtract: bool, name: str = "") -> Any:
             for name, a, b in zip(names, leaves, others, strict=True)
         ]
         return trees.unflatten(left, structure, sums)
+    if is_inert(left) and is_inert(right):
+        return left
     if isinstance(left, RowsLeaf) or isinstance(right, RowsLeaf):
         right = right * -1.0 if subtract else right
         rows, other = (left, right) if isinstance(left, RowsLeaf) else (right, left)

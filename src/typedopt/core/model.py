@@ -123,7 +123,8 @@ def refuse_gradient(grad: object, param: object, name: str) -> None:
     if not is_inert(grad):
         raise TreeError(
             f"{label('parameter', name)} is {summary(param)}, which cannot be trained, yet it has "
-            "a gradient; make it floating-point, or give None as its gradient"
+            "a gradient; make it a floating-point array or a dataclass of them, or give None as "
+            "its gradient"
         )
 
 

@@ -18,7 +18,7 @@ from typedopt.core.planning import Analysis, Mode, Role, Source
 from typedopt.core.sparse import RowsLeaf
 from typedopt.core.stack import WEIGHT
 from typedopt.core.state import clock_of, state_layers
-from typedopt.errors import HyperparameterError
+from typedopt.errors import HyperparameterError, TreeError
 from typedopt.graph.precision import widened
 
 # Takes the gradient, state, parameters, `Stack` and run-time values. It returns None, having
@@ -49,6 +49,7 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
     _guard_the_rest(script, analysis, names)
 
     clocks = [names[Role.STATE][clock_of(each).position] for each in state_layers(template.state)]
+    script.require(" and ".join(f"{clock} is not None" for clock in clocks))  # Schedules read it.
     used = used_values(job)
     if WEIGHT not in used:
         script.run(f"if values is not stack.values: {script.constant(_refuse_weight)}()")
@@ -113,7 +114,7 @@ def _input(script: Script, analysis: Analysis, name: str, source: Source, layout
     value = analysis.value(source)
     library = library_of(value)
     if isinstance(value, RowsLeaf):
-        check = functools.partial(_rows, layout, analysis.place(source))
+        check = functools.partial(_rows, layout)
         script.check(f"{name} = {script.constant(check)}({name})")
         script.require(f"{name} is not None")
     elif library and library.is_number:
@@ -124,7 +125,7 @@ def _input(script: Script, analysis: Analysis, name: str, source: Source, layout
     return name
 
 
-def _rows(layout: Layout, place: str, leaf: object) -> Rows | None:
+def _rows(layout: Layout, leaf: object) -> Rows | None:
     if not isinstance(leaf, RowsLeaf):
         return None
     found = describe(leaf.values)
@@ -134,7 +135,10 @@ def _rows(layout: Layout, place: str, leaf: object) -> Rows | None:
         layout.device,
     ):
         return None
-    return leaf.checked(layout.shape, place)
+    try:
+        return leaf.checked(layout.shape, "")
+    except TreeError:
+        return None  # The rows may be right, for a leaf of another shape than this plan's.
 
 
 def _return_trees(

@@ -85,6 +85,9 @@ class Analysis:
                 model.flat.structure, tree, "gradient", cure, optional=True
             ),
         }
+        for leaf, grad in enumerate(self.leaves[Role.GRADIENT]):
+            if leaf not in model.layouts:
+                checks.refuse_gradient(grad, model.flat.leaves[leaf], model.flat.names[leaf])
         self.sources: dict[int, Source] = {}
         self._outputs: list[int] = []
         self._state_arrays = self._add_state()
@@ -137,13 +140,8 @@ class Analysis:
     def _job(self, tracer: Tracer) -> Job:
         names, grads = self.model.flat.names, self.leaves[Role.GRADIENT]
         grad_layouts = {}
-        for leaf, (name, param) in enumerate(zip(names, self.model.flat.leaves, strict=True)):
-            if leaf in self.model.layouts:
-                grad_layouts[leaf] = checks.gradient_layout(
-                    grads[leaf], self.model.layouts[leaf], name
-                )
-            else:
-                checks.refuse_gradient(grads[leaf], param, name)
+        for leaf, layout in self.model.layouts.items():
+            grad_layouts[leaf] = checks.gradient_layout(grads[leaf], layout, names[leaf])
         params = {
             leaf: self._add(
                 Source(Role.PARAMETER, leaf), self.model.layouts[leaf], leaf, output=True

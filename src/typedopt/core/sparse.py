@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import ClassVar, TypeVar, cast, final
 
 import attrs
@@ -85,18 +86,31 @@ class RowsLeaf(Opaque):
         return self.library.copy(self.values, "float32") if is_half else self.values
 
     def coalesced(self) -> Array:
-        """Return one row for each distinct index."""
+        """Return one row for each distinct index, and then one of zeros for all the others."""
         rows, inverse = np.unique(self.indices, return_inverse=True)
-        shape, library = (len(rows), *self.values.shape[1:]), self.library
+        shape, library = (len(rows) + 1, *self.values.shape[1:]), self.library
         values = self._wide_values()
         zeros = library.full(values, shape, library.describe(values).dtype, 0)
         return library.add_rows(zeros, inverse, values)
+
+    def mapped(self, function: Callable[[Array], Array]) -> RowsLeaf:
+        """Return the rows of what a function would make of the dense gradient."""
+        values = self.coalesced()
+        new = function(values)
+        if np.shape(new) != np.shape(values) or (abs(new[-1]) > 0).any():
+            raise TreeError(
+                "a function that is mapped over SparseRows must keep the shape and leave zeros "
+                "as zeros; pass a dense gradient instead"
+            )
+        return RowsLeaf(np.unique(self.indices), new[:-1])
 
     def added_to(self, other: Array, place: str) -> Array:
         """Return the sum with another gradient of the same leaf, sparse if both are."""
         if not isinstance(other, RowsLeaf):
             rows = self.checked(tuple(np.shape(other)), place)
-            return self.library.add_rows(self.library.copy(other), *rows)
+            wider = max(other, rows.values, key=lambda array: array.itemsize)
+            total = self.library.copy(other, self.library.describe(wider).dtype)
+            return self.library.add_rows(total, *rows)
         if self.values.shape[1:] != other.values.shape[1:]:
             raise TreeError(f"{place} has rows of different shapes in the two gradients")
         values = self.library.apply("concatenate", [self.values, other.values])

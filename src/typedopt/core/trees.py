@@ -150,9 +150,14 @@ def flatten(tree: object, role: str = "parameter") -> Flat:
     return Flat(visit(tree, "", ()), names, leaves)
 
 
+def has_axes(value: object) -> bool:
+    """Tell whether a value is an array with at least one axis."""
+    return bool(library_of(value) and getattr(value, "ndim", 0))
+
+
 def _refuse_undeclared_arrays(record: object, keys: tuple[Hashable, ...], place: str) -> None:
     for name, value in _attributes(record).items():
-        if name not in keys and library_of(value) and bool(getattr(value, "ndim", 0)):
+        if name not in keys and has_axes(value):
             raise TreeError(
                 f"{place} holds an array in {name!r}, which is not a field, so it would go stale; "
                 f"declare it as a field of {type(record).__name__}, or make it a property"
