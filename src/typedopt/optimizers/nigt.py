@@ -90,7 +90,9 @@ class NIGT(Optimizer):
         m = beta * state.m + (1 - beta) * grad
         if not step.matches(self.exclude_from_layer_adaptation):
             x_norm, m_norm = ops.norm(param), ops.norm(m)
-            rate = rate * gamma * ops.where((x_norm == 0) | (m_norm == 0), 1, x_norm / m_norm)
+            # Momentum that has all but died out counts as zero: the ratio would overflow float32.
+            vanished = (x_norm == 0) | (m_norm <= 1e-30 * x_norm)
+            rate = rate * gamma * ops.where(vanished, 1, x_norm / m_norm)
         lead = rate * beta / (1 - beta) if self.use_igt else 0 * rate
         estimate = self.eval_rule(state, param, step)
         return NIGTState(m, lead, total, largest), estimate - (rate + lead) * m

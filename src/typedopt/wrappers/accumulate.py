@@ -61,6 +61,7 @@ class Accumulate(Optimizer, Generic[O]):
         self, grad: Tensor, state: AccumulateState[Tensor, O], param: Tensor, step: Step
     ) -> tuple[AccumulateState[Tensor, O], Tensor]:
         (every,) = step.values(self.every)
+        grad = ops.where(step.present, grad, 0)  # An outer wrapper may have added to the zeros.
         total, weight = state.total + step.weight * grad, state.weight + step.weight
         seen, calls = (state.seen > 0) | step.present, state.calls + 1
         full = calls >= every

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Annotated, Any, Generic, TypeVar, cast, final
 
 import attrs
@@ -22,6 +21,7 @@ from typedopt.rules import (
     scalar,
     state_layers,
 )
+from typedopt.wrappers.multi_optimizer import FrozenState, MultiOptimizerState
 
 P = TypeVar("P")
 O = TypeVar("O", bound=Optimizer)
@@ -78,14 +78,20 @@ class LossScale(Optimizer, Generic[O]):
         return LossScaleState(inner, scale, ops.where(finite & ~grow, state.streak + 1, 0)), param
 
 
+def _innermost(state: State[P, O]) -> list[object]:
+    """List the states of the optimizers that move parameters."""
+    passive = (WrapperState, MultiOptimizerState, FrozenState)
+    return [each for each in state_layers(state) if not isinstance(each, passive)]
+
+
 def scale_loss(loss: L, state: State[P, O]) -> L:
     """Multiply a loss by the current scale, wherever `LossScale` is in the state's stack."""
     layers = [each for each in state_layers(state) if isinstance(each, LossScaleState)]
     if not layers:
         raise TreeError("the state has no loss scale; wrap the optimizer in LossScale")
-    for outer, inner in itertools.pairwise(layers):
-        if inner not in state_layers(outer):
-            raise TreeError("groups cannot have their own loss scales; wrap the MultiOptimizer")
+    # A group outside one of the scales would take the scaled gradient for the true one.
+    if any(_innermost(layer) != _innermost(state) for layer in layers):
+        raise TreeError("groups cannot have their own loss scales; wrap the MultiOptimizer")
     scaled: Any = loss
     for layer in layers:
         # A Python float keeps the loss's dtype. A scale on a device stays there.

@@ -63,7 +63,8 @@ def _pairs(
     groups: Mapping[str, Optimizer] | Iterable[tuple[str, Optimizer]],
 ) -> tuple[tuple[str, Optimizer], ...]:
     try:
-        return tuple(dict(groups).items())
+        pairs = groups.items() if isinstance(groups, Mapping) else groups
+        return tuple((pattern, optimizer) for pattern, optimizer in pairs)
     except (TypeError, ValueError):
         raise HyperparameterError(
             f"MultiOptimizer.groups must map patterns to optimizers, but is {groups!r}"
