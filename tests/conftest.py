@@ -1,0 +1,25 @@
+"""Settings for the whole suite."""
+
+import os
+import shutil
+import tempfile
+
+import hypothesis
+
+# A first example may compile a kernel, so no example has a deadline.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Start from an empty kernel cache, and leave the user's own alone."""
+    if not os.environ.get("TYPEDOPT_CACHE_DIR"):
+        folder = os.environ["TYPEDOPT_CACHE_DIR"] = tempfile.mkdtemp(prefix="typedopt-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder))

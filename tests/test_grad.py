@@ -1,0 +1,97 @@
+"""The arithmetic of gradients."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from stepping import arrays_in, assert_close, bits, train
+from strategies import builders, generators
+
+import typedopt as to
+
+
+def flat(grad):
+    return np.concatenate(arrays_in(grad.tree))
+
+
+@given(builders, generators)
+def test_arithmetic_is_that_of_one_long_vector(build, random):
+    a, b = (to.Grad(build(lambda: random.normal(size=2).astype("float32"))) for _ in range(2))
+    before = bits((a, b))
+    for formula in (
+        lambda a, b: a + b,
+        lambda a, b: a - b,
+        lambda a, b: -a * 3 + 0.5 * b / 4,
+        lambda a, b: np.float32(2) * a,
+    ):
+        result = formula(a, b)
+        assert type(result.tree) is type(a.tree)
+        assert bits(flat(result)) == bits(formula(flat(a), flat(b)))
+    assert flat(np.float64(2) * a).dtype == np.float32
+    assert a.norm() == pytest.approx(np.linalg.norm(flat(a).astype(float)), 1e-12)
+    assert bits(flat(a.map(np.abs))) == bits(np.abs(flat(a)))
+    assert bits((a, b)) == before
+
+
+def test_none_is_no_gradient_and_names_are_carried():
+    a = to.Grad({"x": 3.0, "y": None, "z": None, "branch": None, "name": "net"})
+    b = to.Grad({"x": None, "y": 4.0, "z": None, "branch": [1.0], "name": "net"})
+    assert (2 * a - b).tree == {"x": 6.0, "y": -4.0, "z": None, "branch": [-1.0], "name": "net"}
+    assert (b + a).norm() == pytest.approx(math.sqrt(26))
+
+
+def test_the_norm_is_wide_and_takes_any_leaf():
+    assert to.Grad(np.full(4, 2.0**100, np.float32)).norm() == 2.0**101
+    assert to.Grad([3j, np.array([[4 + 0j]]), np.zeros(0)]).norm() == 5
+    assert to.Grad(to.SparseRows([1, 0, 1], np.array([1.0, 4, 2]))).norm() == 5
+    assert math.isnan(to.Grad(np.array([np.nan])).norm())
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda r, d: r + r / 2,
+        lambda r, d: r - d,
+        lambda r, d: d - 3 * r,
+        lambda r, d: -r - r,
+        lambda r, d: r.map(lambda leaf: 2 * leaf),
+        lambda r, d: r.map(np.square),
+        lambda r, d: r.map(lambda leaf: leaf.astype(np.float32)),
+    ],
+)
+def test_sparse_leaves_act_as_dense_ones(formula):
+    rows = to.Grad([to.SparseRows([2, 0, 2], np.array([1.0, 2, 3]))])
+    dense, other = to.Grad([np.array([2.0, 0, 4])]), to.Grad([np.ones(3)])
+    _, moved = train(to.SGD(lr=1), [np.zeros(3)], [(-formula(rows, other)).tree])
+    assert_close(moved, formula(dense, other).tree)
+    assert other.tree[0].tolist() == [1, 1, 1]
+
+
+def test_a_sparse_leaf_is_not_rounded_to_a_narrower_dense_one():
+    total = to.Grad(np.ones(1, np.float32)) + to.Grad(to.SparseRows([0], np.array([1e-10])))
+    assert total.tree.tolist() == [1 + 1e-10]
+
+
+GRAD = to.Grad({"w": np.ones(2)})
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda: GRAD + GRAD.tree, TypeError, "only with another Grad"),
+        (lambda: np.ones(2) - to.Grad(np.ones(2)), TypeError, "Grad"),
+        (lambda: GRAD * GRAD, TypeError, "real number"),
+        (lambda: GRAD / np.ones(2), TypeError, "real number"),
+        (lambda: GRAD + to.Grad({"v": np.ones(2)}), to.TreeError, "lacks the key 'w'"),
+        (lambda: GRAD + to.Grad({"w": np.ones(1)}), to.TreeError, "gradient 'w'.*same shape"),
+        (lambda: GRAD + to.Grad({"w": [1.0, 1.0]}), to.TreeError, "gradient 'w'.*list"),
+        (lambda: GRAD + to.Grad({"w": "text"}), to.TreeError, "gradient 'w'.*str"),
+        (lambda: GRAD + to.Grad({"w": to.SparseRows([2], np.ones(1))}), to.TreeError, "row 2"),
+        (lambda: to.Grad(to.SparseRows([0], np.ones(1))).map(np.exp), to.TreeError, "zeros"),
+        (lambda: to.Grad({"w": {1.0}}).norm(), to.TreeError, "gradient 'w' is set"),
+    ],
+)
+def test_mistakes(mistake, error, message):
+    with pytest.raises(error, match=message):
+        mistake()

@@ -1,0 +1,151 @@
+"""Every kind of container and leaf."""
+
+import dataclasses
+import enum
+import functools
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from stepping import UPDATES, assert_close, bits, train, trajectory
+from strategies import builders
+
+import typedopt as to
+
+OPTIMIZER = to.SGD(lr=0.5, momentum=0.5)
+
+
+def numbered(build, leaf):
+    numbers = itertools.count(1)
+    return build(lambda: leaf(next(numbers)))
+
+
+@given(builders, st.sampled_from(UPDATES))
+def test_containers_come_back_as_they_were(build, update):
+    def tree(factor):
+        return numbered(build, lambda n: np.full(n, factor * n))
+
+    some = numbered(build, lambda n: np.full(n, 1.0 * n) if n % 2 else None)
+    state, params = train(OPTIMIZER, tree(1.0), [tree(1.0), some, None], update)
+    expected = numbered(build, lambda n: np.full(n, n * (-0.25 if n % 2 else 0.5)))
+    assert repr(params) == repr(OPTIMIZER.eval_params(state, params)) == repr(expected)
+    assert repr(state.momentum) == repr(
+        numbered(build, lambda n: np.full(n, n * (1.5 if n % 2 else 1.0)))
+    )
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_dict_order_does_not_matter(update):
+    state, params = train(OPTIMIZER, {"a": np.zeros(1), "b": np.zeros(1)}, [], update)
+    for order in ("ab", "ba", "ab"):
+        grads = {name: np.array([1.0 if name == "a" else -1.0]) for name in order[::-1]}
+        state, params = update(OPTIMIZER, to.Grad(grads), state, {n: params[n] for n in order})
+        assert "".join(params) == order
+    assert (params["a"], params["b"]) == (-2.125, 2.125)
+
+
+@pytest.mark.parametrize("kind", [float, complex, np.float32, np.float64, np.complex64, np.array])
+@pytest.mark.parametrize("update", [to.Optimizer.update, to.reference_update])
+@pytest.mark.parametrize("optimizer", [OPTIMIZER, to.SWA(to.ClipByNorm(OPTIMIZER, 9.0))])
+def test_numbers_are_leaves(kind, update, optimizer):
+    one = kind(1.0)
+    state, param = train(optimizer, one, [one, None, one * 1], update)
+    assert (type(param), param) == (type(one), -0.25)
+    assert type(optimizer.eval_params(state, param)) is type(one)
+
+
+def test_any_number_is_a_gradient_for_a_number():
+    grads = [1, 1.0, np.float32(1), np.array(1.0), None, 1]
+    assert trajectory(to.SGD(lr=1), grads) == [0, -1, -2, -3, -3, -4]
+
+
+class Mode(enum.Enum):
+    TRAIN = 1
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_other_leaves_pass_through(update):
+    carried = {"name": "mlp", "activation": np.tanh, "mode": Mode.TRAIN, "nothing": None}
+    silent = {"size": 3, "flag": True, "dropout": 0.1, "ids": np.arange(2), "set": frozenset()}
+    grads = carried | dict.fromkeys(silent) | {"w": np.ones(1)}
+    _, params = train(OPTIMIZER, carried | silent | {"w": np.ones(1)}, [grads, grads], update)
+    assert repr(params) == repr(carried | silent | {"w": np.array([-0.25])})
+
+
+def test_update_copies_even_what_it_does_not_train():
+    optimizer = to.MultiOptimizer({"w": OPTIMIZER}, default=to.Frozen())
+    params = {"w": np.ones(1), "held": np.ones(1), "ids": np.arange(2)}
+    state = optimizer.init(params)
+    for new in (
+        optimizer.update(to.Grad(None), state, params)[1],
+        optimizer.eval_params(state, params),
+    ):
+        assert not any(np.shares_memory(new[name], params[name]) for name in params)
+        assert bits(new) == bits(params)
+
+
+@dataclasses.dataclass
+class Layer:
+    w: np.ndarray
+
+    def __post_init__(self):
+        self.w = self.w * 2
+        self.label = "kept"
+
+    @functools.cached_property
+    def total(self):
+        return self.w.sum()
+
+
+def test_a_record_is_rebuilt_without_its_constructor_or_its_caches():
+    layer = Layer(np.ones(1))
+    assert layer.total == 2
+    _, new = OPTIMIZER.update(to.Grad(layer), OPTIMIZER.init(layer), layer)
+    assert (new.w, new.total, new.label) == (1, 1, "kept")
+
+
+def test_patterns_are_searched_for_in_the_path():
+    optimizer = to.SGD(lr=1, weight_decay=1, exclude_from_weight_decay=["^blocks/1/w$", "bias"])
+    params = {"blocks": [Layer(0.5), Layer(0.5)], "a_bias_": 1.0}
+    _, new = train(optimizer, params, [{"blocks": [Layer(0.0), Layer(0.0)], "a_bias_": 0.0}])
+    assert new == {"blocks": [Layer(0.0), Layer(0.5)], "a_bias_": 1.0}
+
+
+def test_a_key_never_becomes_code():
+    key = "'\"\n raise SystemExit #{}"
+    assert train(OPTIMIZER, {key: 1.0}, [{key: 1.0}])[1] == {key: 0.5}
+    assert "\n raise" not in to.kernel_source(OPTIMIZER, {key: 1.0})
+
+
+def test_branches_may_come_and_go_without_a_new_plan():
+    optimizer, params = to.SGD(lr=1), [{"expert": np.zeros(1)} for _ in range(4)]
+    state, plans = optimizer.init(params), set()
+    for used in itertools.product([None, {"expert": np.ones(1)}], repeat=4):
+        optimizer.update_inplace(to.Grad(list(used)), state, params)
+        plans.add(optimizer._engine.plans[0][0])
+    assert (len(plans), params) == (1, [{"expert": -8}] * 4)
+
+
+def test_iterate_is_lazy_and_resumes():
+    calls = []
+
+    def gradient(x):
+        calls.append(x)
+        return to.Grad(1.0)
+
+    first, second, third = itertools.islice(OPTIMIZER.iterate(1.0, gradient), 3)
+    assert (first.state.step, first.params, third.params, calls) == (0, 1.0, -0.25, [1.0, 0.5])
+    resumed = OPTIMIZER.iterate(second.params, gradient, state=second.state)
+    assert_close(tuple(itertools.islice(resumed, 2)), (second, third))
+
+
+def test_an_optimizer_and_its_state_can_be_pickled_after_use():
+    optimizer = to.Lookahead(OPTIMIZER)
+    saved = optimizer, *train(optimizer, np.ones(2), [np.ones(2)])
+    twin, *loaded = pickle.loads(pickle.dumps(saved))
+    assert twin == optimizer
+    grads = to.Grad(np.ones(2))
+    assert bits(twin.update(grads, *loaded)) == bits(optimizer.update(grads, *saved[1:]))
