@@ -6,7 +6,6 @@ import ctypes
 import threading
 from collections.abc import Sequence
 
-from typedopt.backends import overlap
 from typedopt.backends.cpu import loader, sparse
 from typedopt.backends.cpu.pool import MAX_THREADS, POOL, allowed_threads
 from typedopt.backends.cpu.records import MAY_OVERLAP
@@ -18,14 +17,13 @@ from typedopt.backends.libraries import Array
 ELEMENTS_PER_THREAD = 24_000
 
 _WORD = ctypes.c_int64
-_HOLDING_THE_GIL = ctypes.PYFUNCTYPE(_WORD, _WORD, ctypes.py_object, ctypes.py_object)
 _RELEASING_THE_GIL = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)
 
 
 def build(job: Job) -> Runner:
     """Return a runner for a job. While one thread is in it, it returns None to the others."""
     tables = Tables(job)
-    check = _HOLDING_THE_GIL(loader.driver("check", "read_headers"))
+    check = tables.read
     sweep = _RELEASING_THE_GIL(loader.driver("driver", "run"))
     plan = _WORD(tables.plan.ctypes.data)
     wiring = tables.wiring
@@ -61,24 +59,13 @@ def build(job: Job) -> Runner:
 
 
 def _separate(tables: Tables) -> list[object]:
-    """Refuse outputs that share elements, and redirect gradients that the step would overwrite."""
-    job, addresses = tables.job, tables.addresses
-    grads = {task.grad: task.param for task in job.tasks if task.grad is not None and not job.fresh}
-    located = {i: (int(addresses[i]), job.layouts[i]) for i in [*job.exclusive(), *grads]}
-    endangered = set[int]()
-    for pair in overlap.sharing_pairs(located):
-        shared = grads.keys() & pair
-        if not shared:
-            raise overlap.SharedMemoryError(*pair)
-        if len(shared) == 1:
-            endangered |= shared
+    """Redirect the gradients that the step would overwrite to copies."""
     copies: list[object] = []
-    for index in endangered:
-        address, layout = located[index]
-        low, high = layout.span
+    for index in tables.endangered():
+        address, (low, high) = int(tables.addresses[index]), tables.job.layouts[index].span
         copy = (ctypes.c_char * (high - low)).from_buffer_copy(
             (ctypes.c_char * (high - low)).from_address(address + low)
         )
-        addresses[index] = ctypes.addressof(copy) - low
+        tables.addresses[index] = ctypes.addressof(copy) - low
         copies.append(copy)
     return copies

@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from typedopt.backends import source
-from typedopt.backends.cells import Irregular, Wiring
+from typedopt.backends.cells import Irregular
 from typedopt.backends.cpu import loader
+from typedopt.backends.cpu.headers import Headers
 from typedopt.backends.cpu.pool import MAX_THREADS, POOL, openmp_in
 from typedopt.backends.cpu.records import (
     CACHE_LINE,
     CHUNK,
-    Expected,
     Leaf,
     Link,
     Operand,
-    Plan,
     dtype_of,
 )
 from typedopt.backends.job import Job
@@ -31,17 +30,12 @@ def _starts(lengths: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
     return np.cumsum([0, *lengths], dtype=np.int64)[:-1]
 
 
-class Tables:
+class Tables(Headers):
     """A job, laid out for the driver. One thread at a time may use it."""
 
     def __init__(self, job: Job) -> None:
-        self.job = job
-        self.wiring = Wiring(job)
-        self.plan = np.zeros(1, dtype_of(Plan))
-        self._kept: list[NDArray[np.generic]] = []
-        self.addresses = np.zeros(len(self.wiring.layouts), np.int64)
+        super().__init__(job)
         self.kernels = source.generate(job.variants())
-        self._expect_arrays()
         self._lay_out_leaves()
         self._describe_operands()
         self.place_leaves()
@@ -49,49 +43,9 @@ class Tables:
             sweeps=self._keep(np.array(self.kernels.sweeps, np.int64)),
             phase_count=len(self.kernels.sweeps),
             cursors=self._keep(np.zeros(MAX_THREADS * CACHE_LINE, np.int64)),
-            find_overlap=loader.driver("check", "find_overlap"),
             work=loader.driver("driver", "work"),
             pool=POOL.address,
         )
-
-    def _keep(self, table: NDArray[np.generic]) -> int:
-        self._kept.append(table)
-        return table.ctypes.data
-
-    def _set(self, **fields: int) -> None:
-        for name, value in fields.items():
-            self.plan[name] = value
-
-    def _expect_arrays(self) -> None:
-        job, layouts = self.job, self.wiring.layouts
-        written = set(job.outputs if not job.fresh else ())
-        grads = {task.grad: task for task in job.tasks if task.grad is not None}
-        records, dimensions = [], list[int]()
-        for index, layout in enumerate(layouts):
-            header = layout.library.header(layout)
-            assert header is not None
-            task = grads.get(index)
-            kind = 0 if task and task.sparse else id(layout.kind)
-            twin = 0
-            if task and task.param is not None and layout.size and not job.fresh:
-                param = layouts[task.param]
-                alike = (param.dtype, param.strides) == (layout.dtype, layout.strides)
-                twin = task.param if alike else -1
-            found = (header.export, header.dtype, header.device, len(layout.shape))
-            roles = (
-                index in written,
-                task is not None or index in job.optional,
-                *layout.span,
-                twin,
-            )
-            records.append((kind, *found, 8 * len(dimensions), *roles))
-            dimensions += [*layout.shape, *(s // header.stride_unit for s in layout.strides)]
-        expected = np.array(records, dtype_of(Expected))
-        expected["dimensions"] += self._keep(np.array(dimensions, np.int64))
-        exclusives = np.array([i for i in job.exclusive() if layouts[i].size], np.int64)
-        self._set(arrays=self._keep(expected), array_count=len(expected))
-        self._set(exclusives=self._keep(exclusives), exclusive_count=len(exclusives))
-        self._set(addresses=self._keep(self.addresses))
 
     def _lay_out_leaves(self) -> None:
         tasks = self.job.tasks
