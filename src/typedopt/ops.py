@@ -6,11 +6,13 @@ serves both inside and outside a rule. Every function passes NaN on.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import TypeVar, cast, overload
 
-from typedopt.graph import context, node
+from typedopt.errors import RuleError
+from typedopt.graph import context, node, program
 from typedopt.graph.node import Scope
-from typedopt.graph.tensor import Operand, Tensor, arithmetic, condition, number
+from typedopt.graph.tensor import Operand, Tensor, arithmetic, condition, number, operand
 
 __all__ = [
     "all_finite",
@@ -24,6 +26,7 @@ __all__ = [
     "maximum",
     "minimum",
     "norm",
+    "on_arrays",
     "sign",
     "sqrt",
     "sum",
@@ -164,3 +167,44 @@ def global_norm(x: Tensor) -> Tensor:
 def all_finite(x: Tensor) -> Tensor:
     """Return the condition that no element of any leaf is infinite or NaN."""
     return tree_sum(0 * x) == 0
+
+
+def on_arrays(
+    function: Callable[..., tuple[object, ...]],
+    *arguments: Hashable,
+    otherwise: tuple[Operand, ...] = (0.0,),
+    when: Tensor | bool = True,
+) -> tuple[Tensor, ...]:
+    """Run matrix work in the leaf's own array library, between two fused passes.
+
+    Args:
+        function: Takes an `Algebra` and then the arguments. It returns a tuple of arrays, and
+            changes none that it is given.
+        *arguments: Traced values arrive as arrays, or as numbers that are good for arithmetic
+            alone. Anything else arrives as it is.
+        otherwise: What each result is when the function is not called. If that is a slot from
+            `shaped_like`, the result has its shape; if not, it broadcasts to the leaf's.
+        when: A scalar condition for calling it.
+    """
+    test, fallbacks = condition(when), [operand(each) for each in otherwise]
+    if test.scope >= Scope.ELEMENT:
+        raise RuleError("`when` must be a scalar condition, not one for each element")
+    called = program.Function(
+        function,
+        tuple(program.TRACED if isinstance(each, Tensor) else each for each in arguments),
+        tuple(_slot_of(each) if each.scope is Scope.WHOLE else None for each in fallbacks),
+    )
+    traced = [operand(each) for each in arguments if isinstance(each, Tensor)]
+    call = context.frame().call(called, test, traced)
+    results = [
+        node.make(node.RESULT, Scope.WHOLE if slot else Scope.ELEMENT, call, payload=index)
+        for index, slot in enumerate(called.results)
+    ]
+    pairs = zip(results, fallbacks, strict=True)
+    return tuple(Tensor(node.where(call.args[0], result, old)) for result, old in pairs)
+
+
+def _slot_of(whole: node.Node) -> program.Buffer:
+    while whole.op == "where":
+        whole = whole.args[2]
+    return program.buffer_of(whole)

@@ -1,5 +1,6 @@
 """Everything that an optimizer or a wrapper is written with, beside `typedopt.ops`."""
 
+from typedopt.backends.algebra import Algebra, Matrix
 from typedopt.core.decay import decayed, weight_decay
 from typedopt.core.hyper import (
     Count,
@@ -18,10 +19,11 @@ from typedopt.core.schedule import Schedule
 from typedopt.core.slots import (
     full_like,
     in_bfloat16,
-    names_in,
     scalar,
     scalars_like,
     select,
+    shaped_like,
+    shapes_in,
     zeros_like,
 )
 from typedopt.core.state import State, WrapperState, state_layers
@@ -30,12 +32,14 @@ from typedopt.errors import HyperparameterError, TreeError
 from typedopt.graph.tensor import Tensor
 
 __all__ = [
+    "Algebra",
     "Count",
     "Decay",
     "Fraction",
     "Hyper",
     "HyperparameterError",
     "Interval",
+    "Matrix",
     "NonNegative",
     "Optimizer",
     "Patterns",
@@ -50,11 +54,12 @@ __all__ = [
     "decayed",
     "full_like",
     "in_bfloat16",
-    "names_in",
     "patterns",
     "scalar",
     "scalars_like",
     "select",
+    "shaped_like",
+    "shapes_in",
     "state_layers",
     "weight_decay",
     "zeros_like",

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from typedopt.backends import overlap
+from typedopt.backends import algebra, overlap, staged
 from typedopt.backends.job import HYPERPARAMETERS, Job, Place, Rows, Runner, Task
 from typedopt.backends.libraries import NUMPY, Array, Layout, Library, describe, library_of
 from typedopt.graph import context, node, precision, program
@@ -20,9 +20,13 @@ from typedopt.graph.node import Node, Scope
 
 def build(job: Job) -> Runner:
     """Return a runner for a job."""
+    optional = {task.grad for task in job.tasks} | job.optional
+    if staged.exchanges(job):
+        return staged.build(job, build)
 
     def run(arrays: tuple[Array, ...]) -> Sequence[Array] | None:
-        if not all(map(_fits, arrays, job.layouts)):
+        missing = {index for index, array in enumerate(arrays) if array is None}
+        if missing - optional or not all(map(_fits, arrays, job.layouts)):
             return None
         _refuse_sharing(job, arrays)
         with np.errstate(all="ignore"):  # Kernels give inf and NaN in silence too.
@@ -108,7 +112,7 @@ class _Evaluation:
 
     def evaluate(self, number: int, roots: list[Node]) -> list[Array]:
         elements: dict[Node, Array] = {}
-        known = {Scope.ELEMENT: elements, Scope.LEAF: self.per_leaf[number]}
+        known = {Scope.WHOLE: elements, Scope.ELEMENT: elements, Scope.LEAF: self.per_leaf[number]}
 
         def store(each: Node) -> dict[Node, Array]:
             return known.get(each.scope, self.shared)
@@ -124,7 +128,11 @@ class _Evaluation:
             return self.total(each)
         if not each.args:
             return self.source(task, each)
-        if each.scope is not Scope.ELEMENT and each.op not in node.LEAF_REDUCTIONS:
+        if each.op == node.CALL:
+            return self.call(task, each, args)
+        if each.op == node.RESULT:
+            return args[0][each.payload] if args[0] else 0.0
+        if each.scope < Scope.ELEMENT and each.op not in node.LEAF_REDUCTIONS:
             return self.scalars.apply(each.op, *args)
         assert task.param is not None
         like, library = self.arrays[task.param], self.job.layouts[task.param].library
@@ -137,13 +145,28 @@ class _Evaluation:
         if each.op == precision.DITHER:
             value, noise = (library.cast(arg, "float32", like) for arg in args)
             return _dither(library, value, noise)
-        if each.scope is Scope.ELEMENT:
+        if each.scope >= Scope.ELEMENT:
             return library.apply(each.op, *args)
         shape = self.job.layouts[task.param].as_real().shape
         wide = library.apply("broadcast_to", library.cast(args[0], "float64", like), shape)
         if each.op == "sum_squares":
             wide = library.apply("multiply", wide, wide)
         return self.scalar(library.apply("max" if each.op == "max" else "sum", wide))
+
+    def call(self, task: Task, call: Node, args: list[Array]) -> list[Array] | None:
+        assert task.param is not None
+        like, layout = self.arrays[task.param], self.job.layouts[task.param]
+
+        def argument(each: Node, value: Array) -> Array:
+            if each.scope is Scope.ELEMENT:
+                return layout.library.apply("broadcast_to", value, layout.shape)
+            return value if each.scope is Scope.WHOLE else self.scalars.number(value)
+
+        values = list(map(argument, call.args[1:], args[1:]))
+        function = program.function_of(call)
+        return self.scalars.branch(
+            args[0], lambda: algebra.call(function, self.job, task, like, values)
+        )
 
     def total(self, total: Node) -> Array:
         value = self.scalar(context.neutral(total.op))
@@ -171,6 +194,8 @@ class _Evaluation:
         if buffer.scope is Scope.ELEMENT:
             return self.elements(task, buffer, place)
         array = self.arrays[place.array]
+        if buffer.scope is Scope.WHOLE:
+            return array
         return self.scalar(array if place.entry is None else array[place.entry])
 
     def elements(self, task: Task, buffer: program.Buffer, place: Place) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import attrs
 
@@ -20,6 +20,15 @@ class Place(NamedTuple):
     entry: int | None = None
 
 
+class Shard(Protocol):
+    """The processes that each hold a part of a leaf. Equal ones share their messages."""
+
+    def reduce(self, vector: Array, *, maximum: bool) -> None:
+        """Replace a float64 vector by its sum, or its maximum, over the processes."""
+
+    def __hash__(self) -> int: ...
+
+
 @attrs.frozen
 class Task:
     """One leaf's part of a step.
@@ -32,6 +41,7 @@ class Task:
         sparse: Whether the gradient is a `Rows` and not an array.
         rows_only: Whether the rows that such a gradient leaves out stay as they are.
         salt: A hash of its name, for random rounding.
+        shard: Who holds the rest of the leaf, if its arrays are only a part.
     """
 
     variant: Variant
@@ -41,6 +51,7 @@ class Task:
     sparse: bool = False
     rows_only: bool = False
     salt: int = 0
+    shard: Shard | None = None
 
 
 class Rows(NamedTuple):

@@ -14,7 +14,6 @@ those results, starting at `partials`.
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -27,8 +26,11 @@ from typedopt.graph.node import Node, Scope
 from typedopt.graph.program import Buffer, Variant
 
 
-class Cell(enum.IntEnum):
-    """The first cells of every row. The addresses of the buffers follow."""
+class Cell:
+    """The first cells of every row. The addresses of the buffers follow.
+
+    It is no enum: NumPy swallows a Ctrl-C that lands while it inspects an enum's member.
+    """
 
     HYPERPARAMETERS = 0  # The address of their vector.
     TOTALS = 1  # The address of the results of reductions over the tree.
@@ -37,6 +39,7 @@ class Cell(enum.IntEnum):
     FRESH = 4
     GRAD = 5  # The gradient's address, or 0 if it is None.
     SALT = 6
+    FIRST_BUFFER = 7
 
 
 @attrs.frozen
@@ -80,7 +83,7 @@ class Kernels:
 @functools.lru_cache(maxsize=256)
 def generate(variants: tuple[Variant, ...]) -> Kernels:
     """Write the kernels of a step whose last variant is that of the step-wide scalars."""
-    lowered = tuple(map(_without_denormals, variants))
+    lowered = tuple(map(without_denormals, variants))
     cut = passes.cut(lowered)
     width = max(
         len(phase.reductions)
@@ -89,16 +92,14 @@ def generate(variants: tuple[Variant, ...]) -> Kernels:
         if isinstance(phase, passes.Sweep)
     )
     kernels = {
-        variant: _Writer(low, cut.totals, width).kernel(
-            cut.phases[low], last=variant is variants[-1]
-        )
+        variant: Writer(low, cut.totals, width).kernel(cut.phases[low], last=variant.shared)
         for variant, low in zip(variants, lowered, strict=True)
     }
     neutrals = tuple(context.neutral(total.op) for total in cut.totals)
     return Kernels(cut.sweeps, kernels, neutrals, width)
 
 
-def _without_denormals(variant: Variant) -> Variant:
+def without_denormals(variant: Variant) -> Variant:
     """Store denormal slot values as zero.
 
     A moment that decays under zero gradients would otherwise stick at the smallest denormal,
@@ -154,7 +155,9 @@ def _combine(reduction: Node, a: str, b: str) -> str:
     return _expression("maximum" if reduction.op.endswith("max") else "add", (a, b))
 
 
-class _Writer:
+class Writer:
+    """Writes one variant's statements. A back end may arrange them in its own way."""
+
     def __init__(self, variant: Variant, totals: tuple[Node, ...], width: int) -> None:
         self.dtype = variant.dtype
         self.totals = totals
@@ -162,7 +165,7 @@ class _Writer:
         self.results = [each for each in variant.nodes() if each.op in node.LEAF_REDUCTIONS]
         self.inputs: dict[Buffer, int] = {}
         self.outputs: dict[Buffer, int] = {}
-        self.cells = len(Cell)
+        self.cells = Cell.FIRST_BUFFER
         for buffer in variant.buffers:
             self.inputs[buffer] = Cell.GRAD if buffer.name == program.GRAD else self.new_cell()
         for buffer, _ in variant.outputs:
@@ -174,10 +177,12 @@ class _Writer:
         self.spread: dict[Node, str] = {}
 
     def new_cell(self) -> int:
+        """Add a cell to the row."""
         self.cells += 1
         return self.cells - 1
 
     def kernel(self, phases: Sequence[passes.Phase], *, last: bool) -> Kernel:
+        """Write every phase. The `last` variant also resets the reductions over the tree."""
         storing = -1
         for index, phase in enumerate(phases):
             self.names, self.spread = {}, {}
@@ -192,10 +197,12 @@ class _Writer:
         return Kernel(source, self.inputs, self.outputs, self.cells, len(self.results), storing)
 
     def emit(self, line: str) -> None:
+        """Add a line."""
         self.lines.append("    " * self.depth + line)
 
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
+        """Indent lines under a header, which is dropped if there are none."""
         self.emit(header)
         length = len(self.lines)
         self.depth += 1
@@ -205,11 +212,13 @@ class _Writer:
             self.lines.pop()
 
     def bind(self, prefix: str, expression: str) -> str:
+        """Assign to a new variable, and return its name."""
         self.variables += 1
         self.emit(f"{prefix}{self.variables} = {expression}")
         return f"{prefix}{self.variables}"
 
     def cell(self, index: int) -> str:
+        """Name a cell of the row."""
         return f"cells[{int(index)}]"
 
     def scalar(self, root: Node) -> str:
@@ -226,6 +235,7 @@ class _Writer:
         return self.names[root]
 
     def scalar_expression(self, each: Node) -> str:
+        """Return the expression for a scalar whose arguments have names."""
         if each.op in node.LEAF_REDUCTIONS:
             return f"read_float64({self.cell(Cell.RESULTS)}, {self.results.index(each)})"
         if each.op in node.TREE_REDUCTIONS:
@@ -246,6 +256,7 @@ class _Writer:
         return self.names[each] if each.scope is Scope.ELEMENT else self.spread[each]
 
     def hoist(self, each: Node) -> None:
+        """Spread a scalar operand over a vector, before the loop."""
         if each.scope is not Scope.ELEMENT and each not in self.spread:
             dtype = "bool" if each.boolean else self.dtype
             self.spread[each] = self.bind("c", f"spread_{dtype}({self.scalar(each)})")
@@ -257,23 +268,13 @@ class _Writer:
         return self.bind("stop", f"where({self.scalar(needed)}, stop, 0)")
 
     def sweep(self, sweep: passes.Sweep) -> None:
+        """Write a pass over a chunk of elements."""
         if sweep.needed is node.FALSE:
             return
-        roots = [each.args[0] for each in sweep.reductions] + [s.value for s in sweep.stores]
-        body = passes.loop_nodes(roots)
         neutrals = [_literal(context.neutral(each.op)) for each in sweep.reductions]
         sums = [self.bind("sum", f"spread_float64({neutral})") for neutral in neutrals]
         with self.block(f"if {self.scalar(sweep.needed)}:"):
-            for operand in [arg for each in body for arg in each.args] + roots:
-                self.hoist(operand)
-            loads = {
-                read: self.access("load", self.inputs, program.buffer_of(read), needed, sweep)
-                for read, needed in sweep.loads
-            }
-            stores = [
-                (self.access("store", self.outputs, s.buffer, s.needed, sweep), s.value)
-                for s in sweep.stores
-            ]
+            body, loads, stores = self.prepare(sweep)
             self.emit("i = start")
             with self.block("while i < stop:"):
                 for each in body:
@@ -290,6 +291,24 @@ class _Writer:
         for index, (each, name) in enumerate(zip(sweep.reductions, sums, strict=True)):
             self.emit(f"keep_{'max' if each.op == 'max' else 'sum'}(partials, {index}, {name})")
 
+    def prepare(
+        self, sweep: passes.Sweep
+    ) -> tuple[list[Node], dict[Node, str], list[tuple[str, Node]]]:
+        """Write what precedes a loop. Return its nodes, and the `access` of each load and store."""
+        roots = [each.args[0] for each in sweep.reductions] + [s.value for s in sweep.stores]
+        body = passes.loop_nodes(roots)
+        for operand in [arg for each in body for arg in each.args] + roots:
+            self.hoist(operand)
+        loads = {
+            read: self.access("load", self.inputs, program.buffer_of(read), needed, sweep)
+            for read, needed in sweep.loads
+        }
+        stores = [
+            (self.access("store", self.outputs, s.buffer, s.needed, sweep), s.value)
+            for s in sweep.stores
+        ]
+        return body, loads, stores
+
     def access(
         self, verb: str, cells: dict[Buffer, int], buffer: Buffer, needed: Node, sweep: passes.Sweep
     ) -> str:
@@ -298,6 +317,7 @@ class _Writer:
         return f"{verb}_{buffer.dtype}({address}, i, {self.limit(needed, sweep)}"
 
     def loop_expression(self, each: Node, loads: dict[Node, str]) -> str:
+        """Return the expression for a value inside the loop."""
         if each.op != "read":
             return _expression(each.op, [self.element(arg) for arg in each.args])
         if precision.widened(program.buffer_of(each).dtype) == self.dtype:
@@ -305,6 +325,7 @@ class _Writer:
         return f"to_{self.dtype}({loads[each]}))"
 
     def tally(self, tally: passes.Tally, *, reset: bool) -> None:
+        """Write a leaf's work on scalars."""
         if tally.finish:
             sums = [self.bind("s", _literal(context.neutral(each.op))) for each in tally.finish]
             self.emit("i = 0")
@@ -327,4 +348,5 @@ class _Writer:
             self.write("float64", Cell.TOTALS, index, _literal(context.neutral(total.op)))
 
     def write(self, dtype: str, cell: int, index: int, value: str) -> None:
+        """Store a scalar in the table whose address is in a cell."""
         self.emit(f"write_{dtype}({self.cell(cell)}, {index}, {value})")

@@ -39,10 +39,9 @@ def class_named(name: str, given: Iterable[type[Configured]]) -> type[Configured
         )
     if not found:
         known = [name_of(kind) for kind in [*given, *defined]]
-        recased = next((each for each in known if each.lower() == name.lower()), name)
         raise HyperparameterError(
             f"no class {name!r} is defined. If it is your own, import its module first or pass it "
-            f"as classes=[...]; otherwise, {did_you_mean(recased, known)}"
+            f"as classes=[...]; otherwise, {did_you_mean(name, known)}"
         )
     return found[0]
 

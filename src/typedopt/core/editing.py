@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import typing
 from collections.abc import Iterable
 from typing import TypeVar, cast
 
@@ -22,14 +23,16 @@ T = TypeVar("T")
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """Return the end of an error message about an unknown name."""
     known = sorted(set(choices))
-    nearest = "".join(f"did you mean {n!r}? " for n in difflib.get_close_matches(name, known, 1))
+    folded = {each.lower(): each for each in known}
+    matches = difflib.get_close_matches(name.lower(), folded, 1)
+    nearest = "".join(f"did you mean {folded[each]!r}? " for each in matches)
     return f"{nearest}The choices are {', '.join(known) or 'none'}"
 
 
 def find(stack: Optimizer | AnyState, kind: type[T]) -> T:
     """Return the one layer of an optimizer, or of a state, that is of a given class."""
     every = list(layers(stack) if isinstance(stack, Optimizer) else state_layers(stack))
-    found = [layer for layer in every if isinstance(layer, kind)]
+    found = [layer for layer in every if isinstance(layer, typing.get_origin(kind) or kind)]
     if len(found) != 1:
         names = ", ".join(type(layer).__name__ for layer in every)
         raise LookupError(f"expected one {kind.__name__}, but the layers are {names}")

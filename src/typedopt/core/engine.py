@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from typedopt.backends import array, cpu
+from typedopt.backends import array, cpu, cuda, staged
 from typedopt.backends.job import Job, Runner
 from typedopt.core.plan import Plan, write_plan
 from typedopt.core.planning import Analysis, Mode
@@ -34,7 +34,9 @@ def _plans(_: Hashable) -> list[tuple[Plan, ...]]:
 def fastest(job: Job) -> Runner:
     """Build a job on the best back end that can reach all of its arrays."""
     if all(each.device == "cpu" and each.library.header(each) for each in job.layouts):
-        return cpu.build(job)
+        return staged.build(job, cpu.build)
+    if cuda.reaches(job):
+        return staged.build(job, cuda.build)
     return array.build(job)
 
 

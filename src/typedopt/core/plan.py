@@ -58,7 +58,7 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
     if analysis.formulas:
         script.require(f"stack.formulas.key == {script.constant(analysis.stack.formulas.key)}")
         if analysis.stack.formulas.numbers:
-            script.run(f"values = {script.constant(np.append)}(values, stack.formulas.numbers)")
+            script.run("values = stack.with_formulas(values)")
     inputs = [
         _input(script, analysis, names[source.role][source.position], source, job.layouts[index])
         for index, source in analysis.sources.items()

@@ -7,7 +7,6 @@ import zlib
 from typing import NamedTuple
 
 import attrs
-import numpy as np
 
 from typedopt.backends.job import Job, Place, Task
 from typedopt.backends.libraries import NUMPY, Array, Layout
@@ -21,6 +20,7 @@ from typedopt.core.state import State, clock_of, state_layers
 from typedopt.core.step import Facts
 from typedopt.core.template import template_for
 from typedopt.core.tracing import Entry, Tracer
+from typedopt.errors import TreeError
 from typedopt.graph import program, rows
 from typedopt.graph.node import Node
 from typedopt.graph.program import Buffer
@@ -93,7 +93,7 @@ class Analysis:
         self._state_arrays = self._add_state()
         clock = self._state_arrays[clock_of(template.state).position]
         self.formulas = clock.library.keeps_scalars(clock)
-        values = np.append(stack.values, stack.formulas.numbers if self.formulas else ())
+        values = stack.with_formulas(stack.values) if self.formulas else stack.values
         self._layouts = [NUMPY.describe(values)]
         tracer = Tracer(stack, template, evaluating=mode is Mode.EVAL, formulas=self.formulas)
         self.job = self._job(tracer)
@@ -178,6 +178,9 @@ class Analysis:
         sparse = isinstance(self.leaves[Role.GRADIENT][leaf], RowsLeaf)
         facts = Facts(self.model.flat.names[leaf], layout.shape)
         variant = tracer.variant(leaf, facts, layout.dtype, gradient.dtype, sparse=sparse)
+        if variant.calls and "complex" in layout.dtype:
+            place = trees.label("parameter", facts.name)
+            raise TreeError(f"{place} is complex, but its optimizer works on real matrices")
         grad = None
         if self.mode is not Mode.EVAL:
             grad = self._add(Source(Role.GRADIENT, leaf), gradient, leaf, output=False)

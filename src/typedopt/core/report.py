@@ -13,12 +13,14 @@ from typedopt.core.stack import Stack, path
 from typedopt.core.step import Facts, matches_any
 from typedopt.core.template import Template, template_of
 from typedopt.core.tracing import Tracer
+from typedopt.graph import stages
 from typedopt.graph.program import Variant
 
 
 def _trace(
     optimizer: Optimizer, model: Model
-) -> tuple[Template, dict[int, Variant], source.Kernels]:
+) -> tuple[Template, list[tuple[dict[int, Variant], source.Kernels]]]:
+    """Return the state's template, and for each stage the leaves' variants and the kernels."""
     template = template_of(optimizer, model)
     tracer = Tracer(Stack(optimizer), template, evaluating=False)
     variants = {}
@@ -27,13 +29,20 @@ def _trace(
         facts = Facts(model.flat.names[leaf], layout.shape)
         variants[leaf] = tracer.variant(leaf, facts, layout.dtype, layout.dtype, sparse=False)
     every = (*dict.fromkeys(variants.values()), tracer.shared_variant())
-    return template, variants, source.generate(every)
+    if not any(variant.calls for variant in every):
+        return template, [(variants, source.generate(every))]
+    traced = []
+    for parts in zip(*stages.cut(every).values(), strict=True):
+        work = {variant: part.variant for variant, part in zip(every, parts, strict=True)}
+        kernels = source.generate(tuple(dict.fromkeys(work.values())))
+        traced.append(({leaf: work[variant] for leaf, variant in variants.items()}, kernels))
+    return template, traced
 
 
 def describe(optimizer: Optimizer, params: object) -> str:
     """Return a table of each leaf's optimizer, decay and state, and the passes of a step."""
     model = survey(params)
-    template, _, kernels = _trace(optimizer, model)
+    template, traced = _trace(optimizer, model)
     sizes: dict[int | None, int] = {}
     for slot in filter(None, template.flat.leaves):
         size = math.prod(slot.shape) * np.dtype(slot.dtype).itemsize
@@ -52,7 +61,8 @@ def describe(optimizer: Optimizer, params: object) -> str:
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines.append(f"state: {sum(sizes.values()):,} bytes; passes over memory: {sum(kernels.sweeps)}")
+    passes = sum(sum(kernels.sweeps) for _, kernels in traced)
+    lines.append(f"state: {sum(sizes.values()):,} bytes; passes over memory: {passes}")
     return "\n".join(lines)
 
 
@@ -66,10 +76,11 @@ def _decay(layer: Optimizer, name: str) -> str:
 def kernel_source(optimizer: Optimizer, params: object) -> str:
     """Return the source of the kernels that a step with dense gradients runs."""
     model = survey(params)
-    _, variants, kernels = _trace(optimizer, model)
     parts = []
-    for variant, kernel in kernels.of.items():
-        names = [repr(model.flat.names[leaf]) for leaf, v in variants.items() if v is variant]
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        parts.append(f"# For {', '.join(names[:3]) or 'the shared scalars'}{more}\n{kernel.source}")
+    for variants, kernels in _trace(optimizer, model)[1]:
+        for variant, kernel in kernels.of.items():
+            names = [repr(model.flat.names[leaf]) for leaf, v in variants.items() if v == variant]
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            title = f"# For {', '.join(names[:3]) or 'the shared scalars'}{more}"
+            parts.append(f"{title}\n{kernel.source}")
     return "\n".join(parts)

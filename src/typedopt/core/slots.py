@@ -82,6 +82,19 @@ def scalars_like(params: P, value: float = 0.0) -> P:
     )
 
 
+def shaped_like(params: P, shape: Callable[[tuple[int, ...]], tuple[int, ...] | None]) -> P:
+    """In an `init`: zeros for `ops.on_arrays`, whose shape is a function of each parameter's.
+
+    Where the function returns None, the leaf has no such slot.
+    """
+
+    def reshaped(slot: Slot) -> Slot | None:
+        own = shape(slot.shape)
+        return None if own is None else attrs.evolve(slot, scope=Scope.WHOLE, shape=own, fill=0.0)
+
+    return map_slots(reshaped, params)
+
+
 def scalar(value: float = 0.0) -> Tensor:
     """In an `init`: one float64 that all leaves share. Outside a rule, read it with `float`."""
     return cast("Tensor", Slot(Scope.STEP, (), "float64", float(value)))
@@ -112,6 +125,6 @@ def in_bfloat16(state: State[P, O]) -> State[P, O]:
     return with_fields(state, **inner)
 
 
-def names_in(params: object) -> list[str]:
-    """In an `init`: the names of the parameters."""
-    return [slot.name for slot in trees.flatten(params).leaves if slot is not None]
+def shapes_in(params: object) -> dict[str, tuple[int, ...]]:
+    """In an `init`: the shape of each parameter, by its name."""
+    return {slot.name: slot.shape for slot in trees.flatten(params).leaves if slot is not None}

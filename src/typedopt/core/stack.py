@@ -121,6 +121,10 @@ class Stack:
         schedules = {i: each.value for i, each in settings if isinstance(each.value, Schedule)}
         return Formulas(schedules, len(self.values))
 
+    def with_formulas(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Append the numbers of `formulas` to the run-time values."""
+        return np.append(values, self.formulas.numbers)
+
     def now(
         self, values: NDArray[np.float64], clocks: Sequence[Array], used: Collection[int]
     ) -> NDArray[np.float64]:

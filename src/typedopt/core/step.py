@@ -17,7 +17,7 @@ from typedopt.core.state import AnyState, State, clock_of, inner_states, split, 
 from typedopt.errors import RuleError
 from typedopt.graph import context, node, precision, program
 from typedopt.graph.node import FALSE, TRUE, Node, Scope
-from typedopt.graph.tensor import Tensor, condition, number
+from typedopt.graph.tensor import Tensor, condition, number, operand
 
 if TYPE_CHECKING:
     from typedopt.core.optimizer import Optimizer
@@ -264,6 +264,11 @@ def run_rule(
     if not (isinstance(result, tuple) and len(result) == 2 and type(result[0]) is type(state)):
         raise RuleError(f"{name}.rule must return a {type(state).__name__} and the new parameter")
     new_state, new_param = result
+    if call.mask is not TRUE and not wraps and not trace.frames[-1].elementwise:
+        raise RuleError(
+            f"LazyRows needs an elementwise rule, but {name} reduces over whole leaves; "
+            "give the sparse leaves another optimizer with MultiOptimizer, or drop LazyRows"
+        )
     if wraps:
         inner = [clock_of(each) for each in inner_states(new_state)]
         if not inner or not all(isinstance(each, Clock) for each in inner):
@@ -275,7 +280,12 @@ def run_rule(
     def gated(what: str, new: object, old: Tensor, scope: Scope) -> Tensor:
         if not isinstance(new, Tensor | float | int):
             raise RuleError(f"{name}.rule returned {new!r} for {what}, not a traced value")
-        value = number(new)
+        value = operand(new)
+        if (value.scope is Scope.WHOLE) != (scope is Scope.WHOLE):
+            raise RuleError(
+                f"{name}.rule returned the wrong kind of value for {what}: a slot with its own "
+                "shape takes, and is the only one to take, a result of ops.on_arrays for it"
+            )
         if value.scope > scope:
             raise RuleError(
                 f"{what} of {name} holds one value per {scope.name.lower()}, but its rule returned "

@@ -148,7 +148,7 @@ class Tracer:
                     "let a leaf that should not count contribute zero"
                 )
         terms = tuple(term for frame in trace.frames for term in frame.terms)
-        return Variant(dtype, tuple(outputs.items()), terms)
+        return Variant(dtype, tuple(outputs.items()), terms, sparse)
 
     def _traced_state(self, template: AnyState, layers: Iterator[_Layer], leaf: int) -> AnyState:
         layer = next(layers)
@@ -188,4 +188,4 @@ class Tracer:
                     )
                 latest = functools.partial(node.apply, "maximum")
                 outputs.append((buffer, functools.reduce(latest, values or [unchanged])))
-        return Variant("float64", tuple(outputs))
+        return Variant("float64", tuple(outputs), shared=True)

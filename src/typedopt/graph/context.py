@@ -9,6 +9,7 @@ import attrs
 from typedopt.errors import RuleError
 from typedopt.graph import node
 from typedopt.graph.node import Node, Scope
+from typedopt.graph.program import Function
 
 
 @attrs.define
@@ -20,16 +21,25 @@ class Frame:
         used: The condition under which the rule's results take effect.
         present: The condition under which the leaf counts in reductions over the tree.
         terms: The leaf's term in each of those reductions, in the order of the calls.
+        elementwise: Whether the rule has so far kept each element apart from the others.
     """
 
     site: tuple[int, ...]
     used: Node
     present: Node
     terms: list[tuple[Node, Node]] = attrs.Factory(list)
+    elementwise: bool = True
 
     def over_leaf(self, op: str, operand: Node) -> Node:
         """Reduce the elements of the leaf."""
+        self.elementwise = False
         return node.make(op, Scope.LEAF, operand, self.used)
+
+    def call(self, function: Function, when: Node, arguments: list[Node]) -> Node:
+        """Call a function on whole arrays."""
+        self.elementwise = False
+        needed = node.both(self.used, when)
+        return node.make(node.CALL, Scope.WHOLE, needed, *arguments, payload=function)
 
     def over_tree(self, op: str, term: Node) -> Node:
         """Reduce one scalar per leaf."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import attrs
 import numpy as np
@@ -18,6 +18,7 @@ class Scope(enum.IntEnum):
     STEP = 1
     LEAF = 2
     ELEMENT = 3
+    WHOLE = 4  # An array with a shape of its own, which kernels never see.
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -66,6 +67,9 @@ PREDICATES: dict[str, Callable[..., bool]] = {
 LEAF_REDUCTIONS = ("sum", "sum_squares", "max")
 # Over the leaves. They have no arguments: each kind of leaf lists its own term.
 TREE_REDUCTIONS = ("tree_sum", "tree_max")
+# A function of whole arrays, and one of its results. The first argument of a call is the
+# condition under which it is made.
+CALL, RESULT = "call", "result"
 
 _nodes: dict[Hashable, Node] = {}
 
@@ -186,6 +190,16 @@ def changes(value: Node, old: Node) -> Node:
         return FALSE if value is old else TRUE
     test, a, b = value.args
     return where(test, changes(a, old), changes(b, old))
+
+
+def substituted(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """Rebuild expressions with some nodes replaced by others of the same scope."""
+    roots, new = list(roots), dict(replacements)
+    for each in in_order(roots, lambda each: each not in replacements):
+        if each not in new:
+            args = [new[arg] for arg in each.args]
+            new[each] = make(each.op, each.scope, *args, boolean=each.boolean, payload=each.payload)
+    return [new[root] for root in roots]
 
 
 def in_order(roots: Iterable[Node], descend: Callable[[Node], bool] = lambda _: True) -> list[Node]:

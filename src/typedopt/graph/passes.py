@@ -85,7 +85,9 @@ class _Time(NamedTuple):
     tallies: int
 
 
-class _Timing:
+class Timing:
+    """Finds when each node of a step is known."""
+
     def __init__(self, variants: Sequence[Variant]) -> None:
         self._terms: dict[Node, list[Node]] = {}
         for variant in variants:
@@ -94,6 +96,7 @@ class _Timing:
         self._known: dict[Node, _Time] = {}
 
     def __call__(self, root: Node) -> _Time:
+        """Return when a value is known."""
         for each in node.in_order([root], lambda each: each not in self._known):
             if each not in self._known:
                 self._known[each] = self._find(each)
@@ -102,6 +105,8 @@ class _Timing:
     def _find(self, each: Node) -> _Time:
         if each.op in LEAF_REDUCTIONS:
             return _Time(self(each.args[0]).sweeps + 1, 0)
+        if each.op == node.CALL:
+            return _Time(max(map(self, each.args)).sweeps + 1, 0)
         if each.op in TREE_REDUCTIONS:
             last = max(map(self, self._terms[each]))
             return _Time(last.sweeps, last.tallies + 1)
@@ -119,7 +124,7 @@ class _Timing:
 @functools.lru_cache(maxsize=256)
 def cut(variants: tuple[Variant, ...]) -> Passes:
     """Arrange the variants of one step into phases that they all share."""
-    time = _Timing(variants)
+    time = Timing(variants)
     reductions = {v: [each for each in v.nodes() if each.op in LEAF_REDUCTIONS] for v in variants}
     last_sweep = {
         v: max(

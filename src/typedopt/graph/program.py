@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import cast
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, cast
 
 import attrs
 
@@ -52,6 +53,28 @@ def buffer_of(read: Node) -> Buffer:
     return cast("Buffer", read.payload)
 
 
+class Function(NamedTuple):
+    """The payload of a call.
+
+    Attributes:
+        body: The function.
+        arguments: Its arguments, with `TRACED` in the place of each of the call's own.
+        results: For each result, the slot whose shape it has, or None for the leaf's shape.
+    """
+
+    body: Callable[..., object]
+    arguments: tuple[Hashable, ...]
+    results: tuple[Buffer | None, ...]
+
+
+TRACED = object()
+
+
+def function_of(call: Node) -> Function:
+    """Return what a call calls."""
+    return cast("Function", call.payload)
+
+
 @attrs.frozen(cache_hash=True, slots=False)
 class Variant:
     """The step of every leaf that has the same dtypes and takes one path through the rules.
@@ -60,15 +83,24 @@ class Variant:
         dtype: The precision of arithmetic on elements. Scalars are always float64.
         outputs: Each buffer's value after the step.
         terms: What one such leaf contributes to each reduction over the tree.
+        sparse: Whether the gradient is row-sparse.
+        shared: Whether it is no leaf's step, but that of the step-wide scalars.
     """
 
     dtype: str
     outputs: tuple[tuple[Buffer, Node], ...]
     terms: tuple[tuple[Node, Node], ...] = ()
+    sparse: bool = False
+    shared: bool = False
 
     def nodes(self) -> list[Node]:
         """List every node of the variant, each after its arguments."""
         return node.in_order(value for _, value in self.outputs + self.terms)
+
+    @functools.cached_property
+    def calls(self) -> tuple[Node, ...]:
+        """Its calls of functions on whole arrays."""
+        return tuple(each for each in self.nodes() if each.op == node.CALL)
 
     @functools.cached_property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -16,6 +16,8 @@ def only_listed_rows_matter(variant: Variant, zeros: Collection[Node]) -> bool:
         variant: A leaf's step.
         zeros: The hyperparameters that are zero for good.
     """
+    if variant.calls:
+        return False
     unlisted: dict[Node, Node] = {}
     for each in variant.nodes():
         args = [unlisted[arg] for arg in each.args]

@@ -62,6 +62,12 @@ class Tensor:
         quotient = node.make("divide", scope, a, b) if scope else node.apply("divide", a, b)
         return arithmetic("floor", Tensor(quotient))
 
+    def __rfloordiv__(self, other: float) -> Tensor:
+        return Tensor(number(other)) // self
+
+    def __rmod__(self, other: float) -> Tensor:
+        return Tensor(number(other)) % self
+
     def __mod__(self, other: Operand) -> Tensor:
         return self - (self // other) * other
 
@@ -70,6 +76,9 @@ class Tensor:
 
     def __rpow__(self, other: float) -> Tensor:
         return arithmetic("power", other, self)
+
+    def __pos__(self) -> Tensor:
+        return Tensor(number(self))
 
     def __neg__(self) -> Tensor:
         return arithmetic("negative", self)
@@ -127,6 +136,18 @@ class Tensor:
 
 def number(value: object) -> Node:
     """Return the node for an operand of arithmetic."""
+    if is_whole(value):
+        raise RuleError("a slot with its own shape has no arithmetic; pass it to ops.on_arrays")
+    return operand(value)
+
+
+def is_whole(value: object) -> bool:
+    """Tell whether a value is an array with a shape of its own."""
+    return isinstance(value, Tensor) and value.node.scope is node.Scope.WHOLE
+
+
+def operand(value: object) -> Node:
+    """Return the node for a number, or for an array with a shape of its own."""
     if isinstance(value, Tensor):
         expression = value.node
         return node.where(expression, node.ONE, node.ZERO) if expression.boolean else expression

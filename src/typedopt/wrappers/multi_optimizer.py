@@ -15,9 +15,9 @@ from typedopt.rules import (
     Step,
     Tensor,
     TreeError,
-    names_in,
     patterns,
     select,
+    shapes_in,
 )
 
 P = TypeVar("P")
@@ -114,7 +114,7 @@ class MultiOptimizer(Optimizer):
         return self._optimizers()[self._group(name)]
 
     def init(self, params: P) -> MultiOptimizerState[P]:
-        groups = {name: self._group(name) for name in names_in(params)}
+        groups = {name: self._group(name) for name in shapes_in(params)}
         for number, (pattern, _) in enumerate(self.groups):
             if groups and number not in groups.values():
                 raise TreeError(

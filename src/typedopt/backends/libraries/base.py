@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -143,6 +143,10 @@ class Library(abc.ABC):
         """Return a function that gives a new parameter an old one's attributes, if it has any."""
         return None
 
+    def adopt(self, classes: Iterable[type]) -> None:
+        """Learn of attrs classes that will hold the library's arrays, if it must know them."""
+        return
+
     def openmp(self) -> str | None:
         """Return the path of a binary that links the OpenMP threads which the library runs on."""
         return None
@@ -188,6 +192,19 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def cast(self, value: Array, dtype: str, like: Array) -> Array:
         """Convert an array or a Python number to a real dtype, on the device of `like`."""
+
+    def number(self, scalar: Array) -> Array:
+        """Return a scalar as a Python float, unless its value is not known yet."""
+        return float(scalar)
+
+    def branch(self, test: Array, compute: Callable[[], list[Array]]) -> list[Array] | None:
+        """Compute some arrays if a scalar condition holds. Otherwise any values will do."""
+        return compute() if test else None
+
+    def may_share(self, a: Array, b: Array) -> bool:
+        """Tell whether an array starts within another's memory."""
+        low, high = self.describe(b).span
+        return low <= self.address(a) - self.address(b) < high
 
     def rounded(self, array: Array, dtype: str) -> Array:
         """Round float32 values to the nearest that a 16-bit dtype has."""
