@@ -52,6 +52,12 @@ def _move(
                 done += 1
         elif stride == itemsize:
             _copy(target, source, count * itemsize)
+        elif stride == 0:  # Broadcast, so only ever read: copy one item, and keep doubling it.
+            copy_item(scratch, at, itemsize)
+            done = 1
+            while done < count:
+                _copy(scratch + done * itemsize, scratch, lesser(done, count - done) * itemsize)
+                done *= 2
         else:
             forward, backward = (stride, itemsize) if out else (itemsize, stride)
             done = 0
