@@ -1,0 +1,1 @@
+"""Optimizers for other frameworks. Each is imported only when asked for."""
