@@ -6,6 +6,8 @@ import ctypes
 import threading
 from collections.abc import Sequence
 
+import numpy as np
+
 from typedopt.backends.cpu import loader, sparse
 from typedopt.backends.cpu.pool import MAX_THREADS, POOL, allowed_threads
 from typedopt.backends.cpu.records import MAY_OVERLAP
@@ -28,6 +30,7 @@ def build(job: Job) -> Runner:
     plan = _WORD(tables.plan.ctypes.data)
     wiring = tables.wiring
     allocators = [each.library.allocator(each) for each in wiring.layouts[len(job.layouts) :]]
+    _keep_heap(sum(each.span[1] for each in wiring.layouts[len(job.layouts) :]))
     copied = [(wiring.target[index], index, job.layouts[index]) for index in wiring.copied_first()]
     sparse_tasks = [number for number, task in enumerate(job.tasks) if task.sparse]
     busy = threading.Lock()
@@ -56,6 +59,14 @@ def build(job: Job) -> Runner:
             return outputs
 
     return run
+
+
+def _keep_heap(size: int) -> None:
+    """Keep a pure step's arrays from being returned to the system and faulted in again.
+
+    glibc holds on to free memory up to twice the largest block, below 32 MiB, that it has freed.
+    """
+    np.empty(min(size, 2**25 - 2**14), np.uint8)
 
 
 def _separate(tables: Tables) -> list[object]:
