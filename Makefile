@@ -3,7 +3,7 @@
 PYTHON ?= python3
 ARGS ?=
 
-.PHONY: demo test test-quick lint bench
+.PHONY: demo test test-quick test-cuda lint bench bench-cuda
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py $(ARGS)
@@ -14,6 +14,10 @@ test: .venv-test/installed
 test-quick: .venv-test/installed
 	.venv-test/bin/python -m pytest -m "not slow" $(ARGS)
 
+# On a GPU if there is one. Otherwise the kernels are compiled, assembled and simulated.
+test-cuda: .venv-test-cuda/installed
+	.venv-test-cuda/bin/python -m pytest tests/cuda $(ARGS)
+
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
@@ -21,6 +25,9 @@ lint: .venv-test/installed
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+bench-cuda: .venv-bench-cuda/installed
+	.venv-bench-cuda/bin/python -m benchmarks cuda $(ARGS)
 
 # The stamp is written last, so an interrupted installation starts again.
 .venv-%/installed: pyproject.toml

@@ -12,7 +12,10 @@ from typedopt.stubs.memo import per_class
 __all__ = ["NUMPY", "Array", "Layout", "Library", "describe", "library_of"]
 
 # A framework's module, the base class of its arrays there, and our module for it.
-_FRAMEWORKS: tuple[tuple[str, str, str], ...] = (("torch", "Tensor", "torch"),)
+_FRAMEWORKS: tuple[tuple[str, str, str], ...] = (
+    ("torch", "Tensor", "torch"),
+    ("cupy", "ndarray", "cupy"),
+)
 
 
 def library_of(value: object) -> Library | None:
