@@ -53,6 +53,15 @@ OPTIONS = {
         {"d0": 1e-3},
         {"d0": 1e-3, "bias_correction": True, "safeguard_warmup": True, "weight_decay": 0.01},
     ],
+    to.Muon: [
+        {"lr": 0.05, "momentum": 0.8, "weight_decay": 0.01},
+        {"lr": 0.05, "layout": "in_out", "momentum_kind": "corrected", "adam_for": ["second"]},
+    ],
+    to.SOAP: [{"lr": 0.05, "precondition_frequency": 3}, {"lr": 0.05, "max_precondition_dim": 5}],
+    to.Adafactor: [
+        {"lr": 0.05},
+        {"eps_on": "square", "factored_axes": "largest", "min_factored_length": 4, "momentum": 0.5},
+    ],
     to.Accumulate: [{"every": 2}],
     to.ClipByValue: [{"max_value": 0.5}],
     to.DecoupledWeightDecay: [{"weight_decay": 0.05}],

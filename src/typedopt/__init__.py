@@ -18,6 +18,7 @@ from typedopt.errors import (
     TypedoptError,
 )
 from typedopt.optimizers.adadelta import Adadelta, AdadeltaState
+from typedopt.optimizers.adafactor import Adafactor, AdafactorState
 from typedopt.optimizers.adagrad import Adagrad, AdagradState
 from typedopt.optimizers.adam import Adam, AdamState, AdamW, AdamWState
 from typedopt.optimizers.adamax import Adamax, AdamaxState
@@ -26,6 +27,7 @@ from typedopt.optimizers.ftrl import Ftrl, FtrlState
 from typedopt.optimizers.lamb import LAMB, LAMBState
 from typedopt.optimizers.lars import LARS, LARSState
 from typedopt.optimizers.lion import Lion, LionState
+from typedopt.optimizers.muon import Muon, MuonState
 from typedopt.optimizers.nadam import NAdam, NAdamState
 from typedopt.optimizers.nigt import NIGT, NIGTState
 from typedopt.optimizers.prodigy import Prodigy, ProdigyState
@@ -41,6 +43,7 @@ from typedopt.optimizers.schedule_free import (
     ScheduleFreeSGDState,
 )
 from typedopt.optimizers.sgd import SGD, SGDState
+from typedopt.optimizers.soap import SOAP, SOAPState
 from typedopt.wrappers.accumulate import Accumulate, AccumulateState
 from typedopt.wrappers.clipping import (
     ClipByGlobalNorm,
@@ -71,6 +74,7 @@ __all__ = [
     "NIGT",
     "QHM",
     "SGD",
+    "SOAP",
     "SWA",
     "Accumulate",
     "AccumulateState",
@@ -78,6 +82,8 @@ __all__ = [
     "AdEMAMixState",
     "Adadelta",
     "AdadeltaState",
+    "Adafactor",
+    "AdafactorState",
     "Adagrad",
     "AdagradState",
     "Adam",
@@ -118,6 +124,8 @@ __all__ = [
     "MovingAverageState",
     "MultiOptimizer",
     "MultiOptimizerState",
+    "Muon",
+    "MuonState",
     "NAdam",
     "NAdamState",
     "NIGTState",
@@ -135,6 +143,7 @@ __all__ = [
     "RpropState",
     "RuleError",
     "SGDState",
+    "SOAPState",
     "SWAState",
     "ScheduleFreeAdamW",
     "ScheduleFreeAdamWState",

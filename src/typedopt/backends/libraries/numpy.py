@@ -61,7 +61,7 @@ class NumPy(Library):
     def apply(self, op: str, *args: Array) -> Array:
         if op == "max":
             return np.max(args[0], initial=-np.inf)
-        return getattr(np, op)(*args)
+        return getattr(np.linalg if "." in op else np, op.removeprefix("linalg."))(*args)
 
     def may_share(self, a: Array, b: Array) -> bool:
         return np.may_share_memory(a, b)

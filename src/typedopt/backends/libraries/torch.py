@@ -128,7 +128,9 @@ class Torch(Library):
     def apply(self, op: str, *args: Array) -> Array:
         if op == "max" and not args[0].numel():
             return args[0].new_full((), -torch.inf)
-        return getattr(torch, {"power": "pow", "equal": "eq"}.get(op, op))(*args)
+        names = {"power": "pow", "equal": "eq", "take_along_axis": "take_along_dim"}
+        module = torch.linalg if "." in op else torch
+        return getattr(module, names.get(op, op.removeprefix("linalg.")))(*args)
 
     def cast(self, value: Array, dtype: str, like: Array) -> Array:
         stored = _dtype(self.storage(dtype, like.device.type))
