@@ -41,6 +41,13 @@ def _where(test: Tensor, a: Operand, b: Operand) -> Tensor:
     return Tensor(node.where(test.node, number(a), number(b)))
 
 
+def _if_changed(value: Node, old: Node) -> Node:
+    """Drop the outer branches in which a value is just the old one."""
+    while node.is_branch(value) and value.args[2] is old:
+        value = value.args[1]
+    return value
+
+
 def _unit(stored: Tensor, dtype: str) -> Tensor:
     """Return what a residual counts in.
 
@@ -49,7 +56,7 @@ def _unit(stored: Tensor, dtype: str) -> Tensor:
     """
     error, smallest = HALVES[dtype]
     size = abs(stored)
-    return _where((smallest < size) & (size < float("inf")), size, smallest) * (error / 32767)
+    return _where(smallest < size, size, smallest) * (error / 32767)
 
 
 def restored(param: Buffer) -> Node:
@@ -64,8 +71,9 @@ def split(value: Node, param: Buffer) -> dict[Buffer, Node]:
     """Return what to store so that `restored` gives a value."""
     if param.dtype not in HALVES:
         return {param: value}
-    old, new = Tensor(restored(param)), Tensor(value)
-    stored = Tensor(rounded(value, param.dtype))
+    old = Tensor(restored(param))
+    new = Tensor(_if_changed(value, old.node))
+    stored = Tensor(rounded(new.node, param.dtype))
     units = (new - stored) / _unit(stored, param.dtype)
     residual = _where(abs(units) < 32767.5, arithmetic("floor", units + 0.5), 0)
     changes = node.changes(value, old.node)
@@ -94,5 +102,5 @@ def dithered(value: Node, slot: Buffer, *words: Node) -> Node:
     digits += [digit for word in words for digit in (Tensor(word) // _PRIME, Tensor(word))]
     key = arithmetic("floor", functools.reduce(absorb, digits, Tensor(node.ZERO)) * 2**16 / _PRIME)
     noise = Tensor(POSITION.read()) + key
-    new = node.make(DITHER, Scope.ELEMENT, value, noise.node)
+    new = node.make(DITHER, Scope.ELEMENT, _if_changed(value, slot.read()), noise.node)
     return node.where(node.changes(value, slot.read()), new, slot.read())

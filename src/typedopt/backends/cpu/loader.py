@@ -52,7 +52,7 @@ def _load(text: str, find: Callable[[], Callable[..., int]]) -> int:
     def compile_it() -> bytes:
         from typedopt.backends.cpu.native import compiler  # noqa: PLC0415 - It imports Numba.
 
-        return compiler.object_file(find(), _SYMBOL, *_processor())
+        return compiler.object_file(find(), _SYMBOL, *processor())
 
     with _loading:
         jit = _jit()
@@ -71,7 +71,7 @@ def _jit() -> llvm._Jit:
 
 
 @functools.cache
-def _processor() -> tuple[str, str]:
+def processor() -> tuple[str, str]:
     """Return the name and features of the processor to compile for, as Numba chooses them."""
     name = os.environ.get("NUMBA_CPU_NAME")
     features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
@@ -86,4 +86,4 @@ def _toolchain() -> str:
     for path in [here / "records.py", *sorted(here.glob("native/*.py"))]:
         ours.update(path.read_bytes())
     versions = [importlib.metadata.version(package) for package in ("numba", "llvmlite")]
-    return repr((ours.hexdigest(), versions, sys.version, llvm.get_process_triple(), _processor()))
+    return repr((ours.hexdigest(), versions, sys.version, llvm.get_process_triple(), processor()))

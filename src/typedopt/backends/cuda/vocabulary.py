@@ -216,6 +216,8 @@ def _vocabulary() -> dict[str, object]:
         "maximum": (first, bind(_by_lane, _maximum)),
         "minimum": (first, bind(_by_lane, bind(_extreme, "<"))),
         "dither": (first, _dither),
+        "round_bfloat16": (first, halves.round_bfloat16),
+        "round_float16": (first, halves.round_float16),
         "keep_sum": (types.none, bind(_keep, ir.IRBuilder.fadd)),
         "keep_max": (types.none, bind(_keep, _maximum)),
     }
@@ -248,7 +250,8 @@ def _vocabulary() -> dict[str, object]:
             )
             functions[f"load_{dtype}_x{count}"] = (kind, bind(load, dtype, count))
             functions[f"store_{dtype}_x{count}"] = (types.none, bind(_store, dtype))
-    shared = "words where logical_not real round_bfloat16 round_float16 INF NAN".split()  # noqa: SIM905
+    functions["round_float16"] = (lambda value: value, halves.round_float16)
+    shared = ("words", "where", "logical_not", "real", "INF", "NAN")
     return (
         {name: lanes.VOCABULARY[name] for name in shared}
         | {"locate": _compile_on_use(locate), "divide": divide}

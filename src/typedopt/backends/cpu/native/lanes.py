@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable
 
+from typedopt.backends.cpu import loader
 from typedopt.backends.cpu.native import halves
 from typedopt.backends.cpu.native.primitives import (
     WORD,
@@ -28,6 +29,8 @@ LANES = 16
 _INDEX = ir.IntType(32)
 _SHORT = ir.IntType(16)
 _ITEMS = {"bool": ir.IntType(1), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+_CONVERTS_FLOAT16 = {"+f16c", "+fp-armv8"} & set(loader.processor()[1].split(","))
+_CODECS = halves.CODECS | ({"float16": halves.NATIVE_FLOAT16} if _CONVERTS_FLOAT16 else {})
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -127,12 +130,17 @@ def _store(builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) -> None:
 
 
 def _load_short(dtype: str, builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
-    return halves.CODECS[dtype][0](builder, _load(_SHORT, builder, address, index, stop))
+    return _CODECS[dtype][0](builder, _load(_SHORT, builder, address, index, stop))
 
 
 def _store_short(dtype: str, builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) -> None:
-    short = halves.CODECS[dtype][1](builder, _convert(builder, value, "float32"))
+    short = _CODECS[dtype][1](builder, _convert(builder, value, "float32"))
     _store(builder, address, index, stop, short)
+
+
+def _round_float16(builder: Ir, value: Ir) -> Ir:
+    widen, narrow = _CODECS["float16"]
+    return widen(builder, narrow(builder, value))
 
 
 def _load_position(builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
@@ -215,7 +223,7 @@ def _vocabulary() -> dict[str, object]:
         "real": (types.float64, lambda b, x: b.sitofp(x, _ITEMS["float64"])),
         "widen": (Lanes("float64"), _widen),
         "round_bfloat16": (same, halves.round_bfloat16),
-        "round_float16": (same, halves.round_float16),
+        "round_float16": (same, _round_float16),
         "dither": (same, _dither),
         "load_position": (Lanes("float32"), _load_position),
         "keep_sum": (types.none, bind(_keep, ir.IRBuilder.fadd)),
@@ -233,7 +241,7 @@ def _vocabulary() -> dict[str, object]:
         functions[f"to_{dtype}"] = (Lanes(dtype), bind(_convert, dtype=dtype))
         functions[f"load_{dtype}"] = (Lanes(dtype), bind(_load, _ITEMS[dtype]))
         functions[f"store_{dtype}"] = (types.none, _store)
-    for dtype in halves.CODECS:
+    for dtype in _CODECS:
         functions[f"load_{dtype}"] = (Lanes("float32"), bind(_load_short, dtype))
         functions[f"store_{dtype}"] = (types.none, bind(_store_short, dtype))
     constants = {"words": words, "STRIDE": LANES, "INF": math.inf, "NAN": math.nan}
