@@ -90,7 +90,8 @@ def replace(
         new = type(layer)(
             **{name: map_within(visit, value) for name, value in values.items()} | own
         )
-        if own and not inner_optimizers(layer):
+        keeps_slots = all(type(v) is float and v and getattr(layer, n) for n, v in own.items())
+        if not keeps_slots and not inner_optimizers(layer):
             _require_same_slots(layer, new)
         return new
 

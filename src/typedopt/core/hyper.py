@@ -90,6 +90,8 @@ class Field:
 
     def clean(self, value: object) -> object:
         """Return the value to keep for an argument, or raise if it is not allowed."""
+        if type(value) is float and float in self.options and value in (self.interval or ()):
+            return value  # The commonest case, kept quick for `replace` in a loop.
         origins = [typing.get_origin(option) for option in self.options]
         if value is None and type(None) in self.options:
             return None
