@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 # A script needs an entry only if it is slow with its defaults.
 QUICK_ARGUMENTS = {
     "digits.py": ["--steps", "20", "--optimizer", "lion"],
+    "low_precision.py": ["--steps", "3"],
 }
 
 
@@ -36,3 +37,11 @@ def test_demo_learns_the_digits_with_every_optimizer(tmp_path):
     assert min(accuracies) >= 95
     assert "100%" in done.stderr  # The progress bar.
     assert imread(tmp_path / "loss_curves.png")[..., :3].std() > 0
+
+
+def test_sixteen_bits_train_as_well_as_float32(tmp_path):
+    report = run("low_precision.py", tmp_path, "--steps", "300").stdout
+    excess = {name: float(x) for name, x in re.findall(r"(.+): final .* \((.+)%\)", report)}
+    assert abs(excess["bfloat16 parameters"]) < 1
+    assert abs(excess["half-precision state"]) < 1
+    assert excess["torch.optim.AdamW on bfloat16"] > 1  # So the run is one where rounding matters.
