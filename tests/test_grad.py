@@ -95,3 +95,9 @@ GRAD = to.Grad({"w": np.ones(2)})
 def test_mistakes(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+def test_the_norm_of_a_long_float32_leaf_neither_overflows_nor_underflows(scale):
+    leaf = np.full(3 * 4096 + 5, scale, np.float32)
+    assert to.Grad(leaf).norm() == pytest.approx(scale * leaf.size**0.5, rel=1e-6, abs=0)

@@ -6,12 +6,13 @@ import enum
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, final
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast, final
 
 import attrs
 import numpy as np
 
 from typedopt.backends.libraries import Array, library_of
+from typedopt.backends.libraries.tracing import Tracing
 from typedopt.core import trees
 from typedopt.core.sparse import RowsLeaf
 from typedopt.errors import TreeError
@@ -19,11 +20,16 @@ from typedopt.errors import TreeError
 P = TypeVar("P")
 Scalar: TypeAlias = float | np.float32
 
+_INERT = (type(None), str, bytes, enum.Enum)
+_RUN = 4096  # A float32 sum of so many squares is good to about seven digits.
+
 
 def is_inert(leaf: object) -> bool:
     """Tell whether a gradient's leaf is no gradient: None, or a name or function carried along."""
-    if leaf is None or isinstance(leaf, str | bytes | enum.Enum):
+    if isinstance(leaf, _INERT):
         return True
+    if isinstance(leaf, np.ndarray):  # JAX gives an integer leaf a gradient of no width.
+        return leaf.dtype.names == ("float0",)
     # A callable that holds arrays is a layer, and those would be its gradients.
     return callable(leaf) and not any(map(trees.has_axes, getattr(leaf, "__dict__", {}).values()))
 
@@ -57,7 +63,7 @@ class Grad(Generic[P]):
         return Grad(trees.map_leaves(visit, self.tree, "gradient"))
 
     def norm(self) -> float:
-        """Return the Euclidean norm of all leaves together, computed in float64."""
+        """Return the Euclidean norm of all leaves together."""
         _, names, leaves = trees.flatten(self.tree, "gradient")
         pairs = zip(names, leaves, strict=True)
         return math.sqrt(
@@ -94,8 +100,10 @@ def _unbox(other: object) -> object:
     return other.tree
 
 
-def _scalar(value: object) -> float:
+def _scalar(value: object) -> Array:
     """Return a Python float, which unlike NumPy's leaves a float32 array in float32."""
+    if isinstance(library_of(value), Tracing) and np.shape(cast("Array", value)) == ():
+        return value
     if not isinstance(value, numbers.Real):
         raise TypeError(f"a Grad is scaled by a real number, not by {type(value).__name__}")
     return float(value)
@@ -106,12 +114,24 @@ def _sum_squares(name: str, leaf: Array) -> float:
     library = library_of(values)
     if library is None:
         raise TreeError(f"{trees.label('gradient', name)} is {type(leaf).__name__}, not an array")
-    flat = np.ravel(library.to_numpy(values), order="K")
+    flat = library.to_numpy(values).ravel("K")
+    if flat.dtype == np.float32:
+        whole = flat.size - flat.size % _RUN
+        rest = flat[whole:].astype(np.float64)
+        total = float(np.vdot(rest, rest))
+        if whole:
+            runs = flat[:whole].reshape(-1, _RUN)
+            with np.errstate(all="ignore"):
+                total += float(np.vecdot(runs, runs).sum(dtype=np.float64))
+        if 1e-25 < total < math.inf:  # Or else some squares may not have fitted in float32.
+            return total
     parts = (flat.real, flat.imag) if np.iscomplexobj(flat) else (flat,)
     return sum(float(np.einsum("i,i", part, part, dtype=np.float64)) for part in parts)
 
 
 def _combine(left: Any, right: Any, *, subtract: bool, name: str = "") -> Any:
+    if type(left) is type(right) and trees.has_axes(left) and left.shape == right.shape:
+        return left - right if subtract else left + right
     if right is None:
         return left
     if left is None:

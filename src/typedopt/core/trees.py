@@ -58,13 +58,19 @@ def _fields(kind: type) -> tuple[str, ...] | None:
     return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
 
 
-def _keys(value: object) -> tuple[Hashable, ...] | None:
+@per_class
+def is_container(kind: type) -> bool:
+    """Tell whether the values of a class are branches of a tree, and not leaves."""
+    return _fields(kind) is not None or issubclass(kind, dict | list | tuple)
+
+
+def _keys(value: Any) -> tuple[Hashable, ...]:
     fields = _fields(type(value))
     if fields is not None:
         return fields
     if isinstance(value, dict):
         return tuple(sorted(value, key=lambda key: (str(key), type(key).__name__)))
-    return tuple(range(len(value))) if isinstance(value, list | tuple) else None
+    return tuple(range(len(value)))
 
 
 def is_record(kind: type) -> bool:
@@ -130,12 +136,11 @@ def flatten(tree: object, role: str = "parameter") -> Flat:
     leaves: list[Leaf] = []
 
     def visit(value: object, name: str, above: tuple[int, ...]) -> Branch | None:
-        keys = _keys(value)
-        if keys is None:
+        if not is_container(type(value)):
             names.append(name)
             leaves.append(value)
             return None
-        place = label(role, name)
+        keys, place = _keys(value), label(role, name)
         if id(value) in above:
             raise TreeError(f"{place} contains itself; a tree cannot have a cycle")
         if len(above) >= MAX_DEPTH:
@@ -226,5 +231,18 @@ def unflatten(like: T, structure: Branch | None, leaves: Iterable[Leaf]) -> T:
 
 def map_leaves(function: Callable[[Leaf], object], tree: T, role: str = "parameter") -> T:
     """Apply a function to every leaf."""
-    structure, _, leaves = flatten(tree, role)
-    return unflatten(tree, structure, map(function, leaves))
+
+    def visit(value: Any, depth: int) -> Any:
+        kind = type(value)
+        if not is_container(kind):
+            return function(value)
+        if kind is dict and depth < MAX_DEPTH:  # The commonest case, without names or sorting.
+            return {key: visit(child, depth + 1) for key, child in value.items()}
+        try:
+            structure, _, leaves = flatten(value, role)
+        except TreeError:
+            flatten(tree, role)  # Raises the same error, with the leaf's whole name.
+            raise
+        return unflatten(value, structure, map(function, leaves))
+
+    return cast("T", visit(tree, 0))
