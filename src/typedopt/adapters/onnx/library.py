@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -71,7 +70,4 @@ class _Symbols(Library):
 
 
 LIBRARY = _Symbols()
-
-# The core finds a library by its arrays' class, and then imports it from its own package.
-libraries._FRAMEWORKS += ((symbols.__name__, Symbol.__name__, "onnx"),)  # noqa: SLF001
-sys.modules[f"{libraries.__name__}.onnx"] = sys.modules[__name__]
+libraries.register(LIBRARY)

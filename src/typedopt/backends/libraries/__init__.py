@@ -9,13 +9,23 @@ from typedopt.backends.libraries.base import Array, Layout, Library
 from typedopt.backends.libraries.numpy import NUMBERS, NUMPY
 from typedopt.stubs.memo import per_class
 
-__all__ = ["NUMPY", "Array", "Layout", "Library", "describe", "library_of"]
+__all__ = ["NUMPY", "Array", "Layout", "Library", "describe", "library_of", "register"]
 
 # A framework's module, the base class of its arrays there, and our module for it.
 _FRAMEWORKS: tuple[tuple[str, str, str], ...] = (
+    ("torch.distributed.tensor", "DTensor", "dtensor"),
     ("torch", "Tensor", "torch"),
+    ("jax", "Array", "jax"),
+    ("jax.core", "Tracer", "jax"),
+    ("tensorflow", "Tensor", "tensorflow"),
     ("cupy", "ndarray", "cupy"),
 )
+_KNOWN: list[Library] = [NUMPY, NUMBERS]
+
+
+def register(library: Library) -> None:
+    """Add a library whose arrays are of a new class."""
+    _KNOWN.append(library)
 
 
 def library_of(value: object) -> Library | None:
@@ -25,7 +35,7 @@ def library_of(value: object) -> Library | None:
 
 @per_class
 def _library_of_type(kind: type) -> Library | None:
-    for library in (NUMPY, NUMBERS):
+    for library in _KNOWN:
         if issubclass(kind, library.types):
             return library
     for framework, array_class, ours in _FRAMEWORKS:
