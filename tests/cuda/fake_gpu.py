@@ -143,6 +143,8 @@ def _on_device(function):
     def call(*args, **options):
         MACHINE.finish()
         result = function(*_unwrapped(args), **options)
+        if isinstance(result, tuple):
+            return tuple(ndarray(each, MACHINE.device) for each in result)
         return result if result is None else ndarray(np.asarray(result), MACHINE.device)
 
     return call
@@ -235,6 +237,7 @@ vars(cupy).update(
     array=_array,
     asarray=_asarray,
     add=_on_device(np.add),
+    linalg=types.SimpleNamespace(qr=_on_device(np.linalg.qr), eigh=_on_device(np.linalg.eigh)),
     cuda=types.SimpleNamespace(
         Device=Device,
         runtime=types.SimpleNamespace(is_hip=False),

@@ -25,7 +25,9 @@ def agree(gpu, optimizer, params, grads, update=in_place, tolerance=2e-5):
     for each in grads:
         state, on_device = update(optimizer, to.Grad(gpu.put(each)), state, on_device)
         expected = to.reference_update(optimizer, to.Grad(each), *expected)
-    assert_close(gpu.get((state, on_device)), expected, tolerance)
+    assert_close(gpu.get(on_device), expected[1], tolerance)
+    if not isinstance(optimizer, to.SOAP):  # The signs of its eigenvectors are arbitrary.
+        assert_close(gpu.get(state), expected[0], tolerance)
     return state, on_device
 
 

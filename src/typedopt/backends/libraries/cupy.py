@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -75,7 +76,7 @@ class CuPy(Library):
         with first.device:
             if op == "max" and not first.size:
                 return cupy.full((), -np.inf, first.dtype)
-            return getattr(cupy, op)(*args)
+            return operator.attrgetter(op)(cupy)(*args)
 
     def cast(self, value: Array, dtype: str, like: Array) -> Array:
         with like.device:
