@@ -50,6 +50,10 @@ class Engine:
         self.build = build
         self.plans = _plans((self.stack.key, build))
 
+    def restack(self, stack: Stack) -> None:
+        """Run another stack from now on."""
+        self.stack, self.plans = stack, _plans((stack.key, self.build))
+
     def run(
         self, mode: Mode, grads: object, state: object, params: object, weight: float | None
     ) -> Any:

@@ -47,7 +47,7 @@ class Model:
     def refuse_sharing(self) -> None:
         """Raise if two parameters share elements."""
         located = {
-            leaf: (layout.library.address(self.flat.leaves[leaf]), layout)
+            leaf: (layout.library.address(self.flat.leaves[leaf]), layout.local)
             for leaf, layout in self.layouts.items()
         }
         for pair in overlap.sharing_pairs(located):
@@ -98,6 +98,19 @@ def _require_supported(layout: Layout, place: str) -> None:
         raise TreeError(
             f"{place} has dtype {layout.dtype}; convert it to one of {', '.join(FLOATS)}"
         )
+    if layout.spread and layout.spread.partial:
+        raise TreeError(
+            f"{place} is {layout.spread}, so each process has only a term of a sum; "
+            "redistribute it first"
+        )
+
+
+def _require_same_spread(layout: Layout, param: Layout, place: str) -> None:
+    if layout.spread != param.spread:
+        found, expected = [each.spread or "not distributed" for each in (layout, param)]
+        raise TreeError(
+            f"{place} is {found}, but its parameter is {expected}; redistribute it to match"
+        )
 
 
 def _require_beside(layout: Layout, param: Layout, place: str) -> None:
@@ -145,6 +158,8 @@ def gradient_layout(grad: Array, param: Layout, name: str) -> Layout:
             "both must be real or both complex"
         )
     if isinstance(grad, RowsLeaf):
+        if param.spread:
+            raise TreeError(f"{place} is sparse, but its parameter is distributed; make it dense")
         rows = layout.library.describe(grad.checked(param.shape, place).values)
         dense = attrs.evolve(param, dtype=rows.dtype, itemsize=rows.itemsize)
         return dense.packed(range(len(param.shape)))
@@ -153,6 +168,7 @@ def gradient_layout(grad: Array, param: Layout, name: str) -> Layout:
             f"{place} has shape {layout.shape}, but its parameter has shape {param.shape}; "
             "reshape it, since gradients are never broadcast"
         )
+    _require_same_spread(layout, param, place)
     return layout
 
 
@@ -175,4 +191,6 @@ def slot_layout(value: Array, slot: Slot | None, param: Layout | None, name: str
         )
     if param is not None:
         _require_beside(layout, param, place)
+        if slot.scope is Scope.ELEMENT:
+            _require_same_spread(layout, param, place)
     return layout

@@ -70,7 +70,7 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
     script.run(f"  *map({script.constant(places)}.get, error.arrays)) from None")
     script.run("if results is None: return None")
     if analysis.mode is Mode.INPLACE:
-        _report_writes(script, job, dict(zip(analysis.sources, inputs, strict=True)))
+        _report_writes(script, analysis, dict(zip(analysis.sources, inputs, strict=True)), names)
         script.run("return True")
     else:
         _return_trees(script, analysis, names, state)
@@ -81,10 +81,15 @@ def _refuse_weight() -> NoReturn:
     raise HyperparameterError("no layer uses `weight`; wrap the optimizer in Accumulate")
 
 
-def _report_writes(script: Script, job: Job, names: dict[int, str]) -> None:
+def _report_writes(
+    script: Script, analysis: Analysis, inputs: dict[int, str], names: dict[Role, list[str]]
+) -> None:
     written: dict[Library, list[str]] = {}
-    for index in job.outputs:
-        written.setdefault(job.layouts[index].library, []).append(names[index])
+    for index in analysis.job.outputs:
+        source = analysis.sources[index]
+        whole = [names[source.role][source.position]] if source in analysis.spreads else []
+        library = analysis.job.layouts[index].library
+        written.setdefault(library, []).extend([inputs[index], *whole])
     for library, arrays in written.items():
         if observer := library.observer():
             script.run(f"{script.constant(observer)}(({', '.join(arrays)},))")
@@ -113,6 +118,10 @@ def _input(script: Script, analysis: Analysis, name: str, source: Source, layout
     """Return the expression that turns a leaf into an array of the job."""
     value = analysis.value(source)
     library = library_of(value)
+    if spread := analysis.spreads.get(source):
+        whole, [name] = name, script.variables(1)
+        script.check(f"{name} = {script.constant(spread.unwrap)}({whole})")
+        script.require(f"{name} is not False")
     if isinstance(value, RowsLeaf):
         check = functools.partial(_rows, layout)
         script.check(f"{name} = {script.constant(check)}({name})")
@@ -147,6 +156,9 @@ def _return_trees(
     results = script.variables(len(analysis.job.outputs))
     script.run(f"[{', '.join(results)}] = results")
     new = {analysis.sources[i]: name for i, name in zip(analysis.job.outputs, results, strict=True)}
+    for source in new.keys() & analysis.spreads.keys():
+        wrap = script.constant(analysis.spreads[source].wrap)
+        new[source] = f"{wrap}({new[source]}, {names[source.role][source.position]})"
 
     def leaves(role: Role) -> Sequence[str]:
         sources = [Source(role, position) for position in range(len(names[role]))]

@@ -10,9 +10,11 @@ import attrs
 
 from typedopt.backends.job import Job, Place, Task
 from typedopt.backends.libraries import NUMPY, Array, Layout
+from typedopt.backends.libraries.base import Spread
 from typedopt.core import model as checks
 from typedopt.core import trees
 from typedopt.core.grad import Grad
+from typedopt.core.groups import GroupedStack
 from typedopt.core.model import STATE_CURE, survey
 from typedopt.core.sparse import RowsLeaf
 from typedopt.core.stack import Stack
@@ -57,6 +59,7 @@ class Analysis:
         template: What the state is like.
         leaves: The leaves of each tree.
         sources: Where each of the job's arrays is from, by its index in the job.
+        spreads: For those that are this process's part of a leaf, how the leaf is spread.
         formulas: Whether the clocks are on a device, so that the step computes its schedules.
         job: The job.
     """
@@ -89,6 +92,7 @@ class Analysis:
             if leaf not in model.layouts:
                 checks.refuse_gradient(grad, model.flat.leaves[leaf], model.flat.names[leaf])
         self.sources: dict[int, Source] = {}
+        self.spreads: dict[Source, Spread] = {}
         self._outputs: list[int] = []
         self._state_arrays = self._add_state()
         clock = self._state_arrays[clock_of(template.state).position]
@@ -117,6 +121,8 @@ class Analysis:
         )
 
     def _add(self, source: Source, layout: Layout, leaf: int | None, *, output: bool) -> int:
+        if layout.spread:
+            self.spreads[source], layout = layout.spread, layout.local
         if output and self.mode is Mode.INPLACE and not self.is_bystander(leaf):
             checks.require_writable(layout, self.place(source))
         if layout.library.is_number:
@@ -181,15 +187,25 @@ class Analysis:
         if variant.calls and "complex" in layout.dtype:
             place = trees.label("parameter", facts.name)
             raise TreeError(f"{place} is complex, but its optimizer works on real matrices")
+        shard = layout.spread.shard if layout.spread else None
+        if variant.calls and shard:
+            raise TreeError(
+                f"{trees.label('parameter', facts.name)} is sharded, but its optimizer works on "
+                "whole matrices; replicate it, or choose an elementwise or norm-based optimizer"
+            )
+        zeros = self._zeros() if sparse else set()
+        if isinstance(self.stack, GroupedStack):
+            places |= self.stack.places(facts.name)
+            zeros |= self.stack.zero_nodes(facts.name)
         grad = None
         if self.mode is not Mode.EVAL:
             grad = self._add(Source(Role.GRADIENT, leaf), gradient, leaf, output=False)
         for buffer in variant.buffers:
             if buffer not in places:
                 places[buffer] = Place(param if buffer.name == program.PARAM or not grad else grad)
-        rows_only = sparse and rows.only_listed_rows_matter(variant, self._zeros())
+        rows_only = sparse and rows.only_listed_rows_matter(variant, zeros)
         salt = zlib.crc32(facts.name.encode(errors="replace")) & 0xFFFF
-        return Task(variant, places, param, grad, sparse, rows_only, salt)
+        return Task(variant, places, param, grad, sparse, rows_only, salt, shard)
 
     def _zeros(self) -> set[Node]:
         settings = self.stack.settings.items()

@@ -6,11 +6,14 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from typedopt.backends.job import Shard
 
 Array: TypeAlias = Any  # An array of whichever library. It never reaches a caller untyped.
 
@@ -20,6 +23,24 @@ FLOATS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"
 REAL_PART = {"complex64": "float32", "complex128": "float64"}
 
 
+class Spread(Protocol):
+    """How an array is spread over processes. Equal ones give a process the same elements."""
+
+    @property
+    def partial(self) -> bool:
+        """Whether the parts are terms that have yet to be added up."""
+
+    @property
+    def shard(self) -> Shard | None:
+        """The processes that hold the other elements, unless this one has them all."""
+
+    def unwrap(self, array: object) -> Array:
+        """Return this process's part, None for None, and False for anything spread otherwise."""
+
+    def wrap(self, part: Array, like: Array) -> Array:
+        """Return an array like another, given this process's part."""
+
+
 @attrs.frozen(slots=False)
 class Layout:
     """Everything about an array but its address and its values.
@@ -27,6 +48,8 @@ class Layout:
     Attributes:
         strides: In bytes.
         raw: Whether its values are simply what lies at its address.
+        spread: How it is spread over processes, if it is.
+        part: In that case, the layout of this process's part.
     """
 
     library: Library
@@ -38,6 +61,13 @@ class Layout:
     writable: bool = True
     device: str = "cpu"
     raw: bool = True
+    spread: Spread | None = None
+    part: Layout | None = None
+
+    @property
+    def local(self) -> Layout:
+        """The layout of what this process holds."""
+        return self.part or self
 
     @functools.cached_property
     def size(self) -> int:
@@ -69,7 +99,8 @@ class Layout:
         for axis in reversed(self.order if order is None else order):
             strides[axis] = stride
             stride *= max(self.shape[axis], 1)
-        return attrs.evolve(self, strides=tuple(strides), writable=True)
+        part = self.part and self.part.packed(order)
+        return attrs.evolve(self, strides=tuple(strides), writable=True, part=part)
 
     def new(self, order: Sequence[int] | None = None) -> Layout:
         """Like `packed`, and of the library's own class rather than a subclass."""

@@ -31,6 +31,11 @@ def _dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def shared_tensor(array: Array) -> torch.Tensor:
+    """Return a tensor as it is, and a NumPy array as a tensor on the same memory."""
+    return array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
+
+
 def _is_lazy(tensor: Array) -> bool:
     return isinstance(tensor, torch.Tensor) and (tensor.is_conj() or tensor.is_neg())
 
