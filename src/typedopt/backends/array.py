@@ -6,16 +6,14 @@ no kernel can reach.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from typedopt.backends import algebra, overlap, staged
-from typedopt.backends.job import HYPERPARAMETERS, Job, Place, Rows, Runner, Task
-from typedopt.backends.libraries import NUMPY, Array, Layout, Library, describe, library_of
-from typedopt.graph import context, node, precision, program
-from typedopt.graph.node import Node, Scope
+from typedopt.backends import overlap, staged, traced
+from typedopt.backends.evaluation import Evaluation
+from typedopt.backends.job import HYPERPARAMETERS, Job, Rows, Runner
+from typedopt.backends.libraries import Array, Layout, describe
 
 
 def build(job: Job) -> Runner:
@@ -23,14 +21,17 @@ def build(job: Job) -> Runner:
     optional = {task.grad for task in job.tasks} | job.optional
     if staged.exchanges(job):
         return staged.build(job, build)
+    evaluate = traced.build(job) or (lambda arrays: Evaluation(job, arrays).outputs())
+    # Traced hyperparameters come in a vector of objects.
+    checked = slice(HYPERPARAMETERS + 1, None)
 
     def run(arrays: tuple[Array, ...]) -> Sequence[Array] | None:
         missing = {index for index, array in enumerate(arrays) if array is None}
-        if missing - optional or not all(map(_fits, arrays, job.layouts)):
+        if missing - optional or not all(map(_fits, arrays[checked], job.layouts[checked])):
             return None
         _refuse_sharing(job, arrays)
         with np.errstate(all="ignore"):  # Kernels give inf and NaN in silence too.
-            results = _Evaluation(job, arrays).outputs()
+            results = evaluate(arrays)
         if job.fresh:
             return results
         for index, value in zip(job.outputs, results, strict=True):
@@ -51,166 +52,3 @@ def _refuse_sharing(job: Job, arrays: tuple[Array, ...]) -> None:
     }
     for pair in overlap.sharing_pairs(located):
         raise overlap.SharedMemoryError(*pair)
-
-
-def _positions(library: Library, like: Array, layout: Layout) -> Array:
-    period = np.arange(min(layout.size, 2**16)) * precision.POSITION_FACTOR % 2**16
-    repeats = (-(-layout.size // 2**16),)
-    tiled = library.apply("tile", library.from_numpy(period.astype(np.float32), like), repeats)
-    return library.apply("reshape", tiled[: layout.size], layout.shape)
-
-
-def _dither(library: Library, value: Array, noise: Array) -> Array:
-    """Choose between the two nearest bfloat16 values without looking at any bits."""
-    where = functools.partial(library.apply, "where")
-    nearest = library.rounded(value, "bfloat16")
-    # This is between 0.625 and 1.25 times the distance to the next value.
-    nudge = nearest * (1.25 * 2.0**-8)
-    went_up = abs(nearest) > abs(value)
-    other = library.rounded(where(went_up, nearest - nudge, nearest + nudge), "bfloat16")
-    smaller, larger = where(went_up, other, nearest), where(went_up, nearest, other)
-    dropped = library.apply("divide", value - smaller, larger - smaller) * 2.0**16
-    noise = where(noise < 2.0**16, noise, noise - 2.0**16)
-    return where(dropped + noise >= 2.0**16, larger, smaller)
-
-
-class _Evaluation:
-    """One call. Scalars are kept once computed, and arrays only while their leaf needs them."""
-
-    def __init__(self, job: Job, arrays: tuple[Array, ...]) -> None:
-        self.job = job
-        self.arrays = arrays
-        self.shared: dict[Node, Array] = {}
-        self.per_leaf: list[dict[Node, Array]] = [{} for _ in job.tasks]
-        # Scalars are computed where the clocks are: the last task has nothing but scalars.
-        clock = next(iter(job.tasks[-1].places.values())).array
-        self.home, self.scalars = arrays[clock], job.layouts[clock].library
-
-    def outputs(self) -> list[Array]:
-        whole: dict[int, Array] = {}
-        entries: dict[int, dict[int, Array]] = {}
-        for number, task in enumerate(self.job.tasks):
-            values = self.evaluate(number, [value for _, value in task.variant.outputs])
-            for (buffer, _), value in zip(task.variant.outputs, values, strict=True):
-                index, entry = task.places[buffer]
-                if entry is None:
-                    like, library = self.arrays[index], self.job.layouts[index].library
-                    whole[index] = library.result(library.cast(value, buffer.dtype, like), like)
-                else:
-                    entries.setdefault(index, {})[entry] = value
-        for index, changed in entries.items():
-            old = self.arrays[index]
-            values = [self.scalar(changed.get(entry, old[entry])) for entry in range(len(old))]
-            whole[index] = self.scalars.result(self.scalars.apply("stack", values), old)
-        return [whole[index] for index in self.job.outputs]
-
-    def scalar(self, value: Array, dtype: str = "float64") -> Array:
-        library = library_of(value)
-        if library and library.home not in (NUMPY, self.scalars):
-            value = library.to_numpy(value)
-        return self.scalars.cast(value, dtype, self.home)
-
-    def evaluate(self, number: int, roots: list[Node]) -> list[Array]:
-        elements: dict[Node, Array] = {}
-        known = {Scope.WHOLE: elements, Scope.ELEMENT: elements, Scope.LEAF: self.per_leaf[number]}
-
-        def store(each: Node) -> dict[Node, Array]:
-            return known.get(each.scope, self.shared)
-
-        for each in node.in_order(roots, lambda each: each not in store(each)):
-            if each not in store(each):
-                args = [store(arg)[arg] for arg in each.args]
-                store(each)[each] = self.compute(self.job.tasks[number], each, args)
-        return [store(root)[root] for root in roots]
-
-    def compute(self, task: Task, each: Node, args: list[Array]) -> Array:
-        if each.op in node.TREE_REDUCTIONS:
-            return self.total(each)
-        if not each.args:
-            return self.source(task, each)
-        if each.op == node.CALL:
-            return self.call(task, each, args)
-        if each.op == node.RESULT:
-            return args[0][each.payload] if args[0] else 0.0
-        if each.scope < Scope.ELEMENT and each.op not in node.LEAF_REDUCTIONS:
-            return self.scalars.apply(each.op, *args)
-        assert task.param is not None
-        like, library = self.arrays[task.param], self.job.layouts[task.param].library
-        args = [
-            library.cast(value, "bool" if arg.boolean else task.variant.dtype, like)
-            for arg, value in zip(each.args, args, strict=True)
-        ]
-        if each.op in precision.ROUNDINGS:
-            return library.rounded(args[0], precision.ROUNDINGS[each.op])
-        if each.op == precision.DITHER:
-            value, noise = (library.cast(arg, "float32", like) for arg in args)
-            return _dither(library, value, noise)
-        if each.scope >= Scope.ELEMENT:
-            return library.apply(each.op, *args)
-        shape = self.job.layouts[task.param].as_real().shape
-        wide = library.apply("broadcast_to", library.cast(args[0], "float64", like), shape)
-        if each.op == "sum_squares":
-            wide = library.apply("multiply", wide, wide)
-        return self.scalar(library.apply("max" if each.op == "max" else "sum", wide))
-
-    def call(self, task: Task, call: Node, args: list[Array]) -> list[Array] | None:
-        assert task.param is not None
-        like, layout = self.arrays[task.param], self.job.layouts[task.param]
-
-        def argument(each: Node, value: Array) -> Array:
-            if each.scope is Scope.ELEMENT:
-                return layout.library.apply("broadcast_to", value, layout.shape)
-            return value if each.scope is Scope.WHOLE else self.scalars.number(value)
-
-        values = list(map(argument, call.args[1:], args[1:]))
-        function = program.function_of(call)
-        return self.scalars.branch(
-            args[0], lambda: algebra.call(function, self.job, task, like, values)
-        )
-
-    def total(self, total: Node) -> Array:
-        value = self.scalar(context.neutral(total.op))
-        combine = "maximum" if total.op == "tree_max" else "add"
-        for number, task in enumerate(self.job.tasks):
-            terms = [term for each, term in task.variant.terms if each is total]
-            for term in self.evaluate(number, terms):
-                value = self.scalars.apply(combine, value, term)
-        return value
-
-    def source(self, task: Task, each: Node) -> Array:
-        if each.op == "constant":
-            return self.scalar(node.value_of(each), "bool" if each.boolean else "float64")
-        if each.op == "hyperparameter":
-            return self.scalar(self.arrays[HYPERPARAMETERS][each.payload])
-        if each is program.PRESENT:
-            return self.scalar(task.grad is not None and self.arrays[task.grad] is not None, "bool")
-        if each is program.SALT:
-            return self.scalar(task.salt)
-        if each is program.SIZE:
-            assert task.param is not None
-            return self.scalar(self.job.layouts[task.param].as_real().size)
-        buffer = program.buffer_of(each)
-        place = task.places[buffer]
-        if buffer.scope is Scope.ELEMENT:
-            return self.elements(task, buffer, place)
-        array = self.arrays[place.array]
-        if buffer.scope is Scope.WHOLE:
-            return array
-        return self.scalar(array if place.entry is None else array[place.entry])
-
-    def elements(self, task: Task, buffer: program.Buffer, place: Place) -> Array:
-        assert task.param is not None
-        like, layout = self.arrays[task.param], self.job.layouts[task.param]
-        library, array = layout.library, self.arrays[place.array]
-        if buffer == precision.POSITION:
-            return library.cast(_positions(library, like, layout.as_real()), "float32", like)
-        if isinstance(array, Rows):
-            dense = library.full(like, layout.shape, self.job.layouts[place.array].dtype, 0)
-            if buffer.name == program.LISTED:
-                ones = library.full(like, tuple(array.values.shape), buffer.dtype, 1)
-                counts = library.full(like, layout.shape, buffer.dtype, 0)
-                counts = library.add_rows(counts, array.indices, ones)
-                return counts if layout.as_real() is layout else counts[..., None]
-            array = library.add_rows(dense, array.indices, array.values)
-        real = 0.0 if array is None else library.as_real(array)
-        return library.cast(real, task.variant.dtype, like)

@@ -29,7 +29,7 @@ def is_inert(leaf: object) -> bool:
     if isinstance(leaf, _INERT):
         return True
     if isinstance(leaf, np.ndarray):  # JAX gives an integer leaf a gradient of no width.
-        return leaf.dtype.names == ("float0",)
+        return bool(leaf.dtype.names == ("float0",))
     # A callable that holds arrays is a layer, and those would be its gradients.
     return callable(leaf) and not any(map(trees.has_axes, getattr(leaf, "__dict__", {}).values()))
 

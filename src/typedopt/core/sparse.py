@@ -7,10 +7,11 @@ from typing import ClassVar, TypeVar, cast, final
 
 import attrs
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from typedopt.backends.job import Rows
 from typedopt.backends.libraries import NUMPY, Array, Library, library_of
+from typedopt.backends.libraries.tracing import is_traced
 from typedopt.core.trees import Opaque
 from typedopt.errors import TreeError
 
@@ -30,17 +31,25 @@ def SparseRows(indices: ArrayLike, values: A) -> A:  # noqa: N802 - It stands fo
     library = library_of(values)
     if library is None or not hasattr(values, "reshape"):
         raise TreeError(f"SparseRows needs an array of values, but got {type(values).__name__}")
-    positions = (library_of(indices) or NUMPY).to_numpy(indices)
-    shape = tuple(np.shape(cast("Array", values)))
-    if positions.size and positions.dtype.kind not in "iu":
-        raise TreeError(f"SparseRows needs integer indices, but got {positions.dtype}")
-    if shape[: positions.ndim] != positions.shape:
+    positions = _positions(indices)
+    listed, shape = tuple(positions.shape), tuple(np.shape(cast("Array", values)))
+    if shape[: len(listed)] != listed:
         raise TreeError(
-            f"SparseRows got indices of shape {positions.shape} and values of shape {shape}; "
+            f"SparseRows got indices of shape {listed} and values of shape {shape}; "
             "give one row of values for each index"
         )
-    rows = values.reshape(positions.size, *shape[positions.ndim :])
-    return cast("A", RowsLeaf(positions.astype(np.int64).ravel(), rows))
+    rows = values.reshape(positions.size, *shape[len(listed) :])
+    return cast("A", RowsLeaf(positions.ravel(), rows))
+
+
+def _positions(indices: Array) -> Array:
+    """Return indices as NumPy's int64, unless they are traced."""
+    library, traced = library_of(indices) or NUMPY, is_traced(indices)
+    positions: Array = indices if traced else library.to_numpy(indices)
+    dtype = library.describe(indices).dtype if traced else positions.dtype.name
+    if "int" not in dtype and 0 not in tuple(positions.shape):
+        raise TreeError(f"SparseRows needs integer indices, but got {dtype}")
+    return positions if traced else positions.astype(np.int64)
 
 
 @final
@@ -48,7 +57,7 @@ def SparseRows(indices: ArrayLike, values: A) -> A:  # noqa: N802 - It stands fo
 class RowsLeaf(Opaque):
     """What `SparseRows` returns: a vector of indices, and a row of values for each."""
 
-    indices: NDArray[np.int64]
+    indices: Array
     values: Array
     __array_ufunc__: ClassVar[None] = None
 
@@ -72,21 +81,31 @@ class RowsLeaf(Opaque):
                 f"{place} has rows of shape {tuple(self.values.shape[1:])}, but the leaf has "
                 f"shape {shape}; give whole rows along its first axis"
             )
-        outside = self.indices.view(np.uint64) >= shape[0]
+        indices = self.indices
+        if type(indices) is not np.ndarray or indices.dtype != np.int64:  # JAX has rebuilt it.
+            indices = _positions(indices)
+            if is_traced(indices):  # Then `add_rows` answers one that is out of range with NaN.
+                return Rows(indices, self._wide_values())
+        outside = indices.view(np.uint64) >= shape[0]
         if outside.any():
             raise TreeError(
-                f"{place} lists row {self.indices[outside][0]}, but the leaf has {shape[0]} "
+                f"{place} lists row {indices[outside][0]}, but the leaf has {shape[0]} "
                 f"rows; indices must be from 0 to {shape[0] - 1}"
             )
-        return Rows(self.indices, self._wide_values())
+        return Rows(indices, self._wide_values())
 
     def _wide_values(self) -> Array:
         """Return the values in a dtype in which repeated rows can be added up."""
-        is_half = self.values.itemsize == 2
+        is_half = self.library.describe(self.values).itemsize == 2
         return self.library.copy(self.values, "float32") if is_half else self.values
 
     def coalesced(self) -> Array:
         """Return one row for each distinct index, and then one of zeros for all the others."""
+        if is_traced(self.indices):
+            raise TreeError(
+                "`map` and `norm` must add up the repeated rows of SparseRows, which needs "
+                "indices that are not traced; use a dense gradient, or clip with a wrapper"
+            )
         rows, inverse = np.unique(self.indices, return_inverse=True)
         shape, library = (len(rows) + 1, *self.values.shape[1:]), self.library
         values = self._wide_values()
@@ -114,4 +133,6 @@ class RowsLeaf(Opaque):
         if self.values.shape[1:] != other.values.shape[1:]:
             raise TreeError(f"{place} has rows of different shapes in the two gradients")
         values = self.library.apply("concatenate", [self.values, other.values])
-        return RowsLeaf(np.concatenate([self.indices, other.indices]), values)
+        both = [self.indices, other.indices]
+        library = self.library if any(map(is_traced, both)) else NUMPY
+        return RowsLeaf(library.apply("concatenate", both), values)

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from typedopt.backends.libraries import Array
+from typedopt.backends.libraries.tracing import is_traced, known
 from typedopt.core.hyper import Configured, Field, Interval, fields_of
 from typedopt.core.schedule import Formulas, Schedule
 from typedopt.core.state import STEP
-from typedopt.errors import RuleError
+from typedopt.errors import HyperparameterError, RuleError
 
 if TYPE_CHECKING:
     from typedopt.core.optimizer import Optimizer
@@ -128,14 +129,25 @@ class Stack:
     def now(
         self, values: NDArray[np.float64], clocks: Sequence[Array], used: Collection[int]
     ) -> NDArray[np.float64]:
-        """Fill in the schedules that a step uses, given each layer's clock."""
+        """Fill in the schedules that a step uses, given each layer's clock.
+
+        If one returns a traced value, the result is a vector of objects.
+        """
         values = values.copy()
         for index, (layer, field, schedule) in self.scheduled.items():
             if index in used:
-                step = int(clocks[layer][STEP])
-                value = schedule(step)
+                clock = clocks[layer]
+                if type(clock) is np.ndarray or not is_traced(clock):
+                    step = int(clock[STEP])
+                    value = schedule(step)
+                else:
+                    step = clock[STEP]
+                    value = _at_traced_step(field, schedule, step)
                 if type(value) is not float or value not in cast("Interval", field.interval):
-                    value = field.number(value, f" at step {step} of its schedule")
+                    if is_traced(value) and tuple(cast("Array", value).shape) == ():
+                        values = cast("Any", values.astype(object))
+                    else:
+                        value = field.number(known(value), f" at step {step} of its schedule")
                 values[index] = value
         return values
 
@@ -156,6 +168,17 @@ class Stack:
             return new
 
         return visit(self.optimizer)
+
+
+def _at_traced_step(field: Field, schedule: Callable[[Array], Array], step: Array) -> Array:
+    try:
+        return schedule(step)
+    except (TypeError, NotImplementedError) as error:  # How JAX and TensorFlow refuse a tracer.
+        raise HyperparameterError(
+            f"{field.label} is a function that fails on the traced step of a compiled update; "
+            "use one of typedopt's schedules, or write it with the framework's own operations, "
+            "without `if`, `min`, `max`, `math` or NumPy"
+        ) from error
 
 
 def _hashable(field: Field, value: object) -> Hashable:

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from typedopt.backends.libraries import NUMPY, Array
+from typedopt.backends.libraries import NUMPY, Array, library_of
 from typedopt.core import slots, trees
+from typedopt.core.grad import Grad
 from typedopt.core.model import Model, survey
 from typedopt.core.slots import Slot
+from typedopt.core.sparse import RowsLeaf
 from typedopt.core.stack import Stack, inner_optimizers, path
 from typedopt.core.state import (
     COUNTS,
@@ -43,6 +45,9 @@ class Template:
 
     def filled(self, arrays: Iterable[Array]) -> AnyState:
         """Return a real state, given what goes at each of the template's leaves."""
+        arrays = list(arrays)
+        for library in filter(None, set(map(library_of, arrays))):
+            library.adopt([Grad, RowsLeaf, *map(type, state_layers(self.state))])
         return trees.unflatten(self.state, self.flat.structure, arrays)
 
 

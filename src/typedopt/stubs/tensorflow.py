@@ -1,0 +1,5 @@
+"""TensorFlow, which ships no types."""
+
+import tensorflow as tf
+
+__all__ = ["tf"]
