@@ -139,13 +139,13 @@ class Caller:
         stacks = [each[None] if getattr(each, "ndim", 0) else each for each in values]
         return [result[0] for result in self._results(like, stacks, (1,))]
 
-    def many(self, like: Array, leaves: Sequence[Sequence[Array]]) -> list[Array]:
-        """Return stacks of results, for leaves whose numbers are equal."""
+    def many(self, like: Array, columns: Sequence[Sequence[Array]]) -> list[Array]:
+        """Return stacks of results, given each argument of some leaves whose numbers are equal."""
         stacks = [
             column[0] if type(column[0]) is float else self.library.apply("stack", column)
-            for column in zip(*leaves, strict=True)
+            for column in columns
         ]
-        return self._results(like, stacks, (len(leaves),))
+        return self._results(like, stacks, (len(columns[0]),))
 
     def _results(self, like: Array, values: Sequence[Array], stack: tuple[int, ...]) -> list[Array]:
         function, library, dtype = self.function, self.library, self.dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -16,6 +17,10 @@ from typedopt.graph.node import Node, Scope
 from typedopt.graph.program import Buffer, Variant
 
 Build: TypeAlias = Callable[[Job], Runner]
+
+# Small leaves share a call, in stacks that stay in the cache. A large one is not worth the copy.
+_LARGEST_STACKED = 2**13
+_STACK_SIZE = 2**16
 
 
 class _Vector(NamedTuple):
@@ -52,34 +57,34 @@ class _Stage:
 
     def __init__(self, owner: _Staged, index: int, *, last: bool) -> None:
         self.backend, job = owner.backend, owner.job
-        self.parts = [leaf[index] for leaf in owner.cuts]
-        self.keys: dict[_Key, int] = {}
-        self.layouts: list[Layout] = []
+        keys: dict[_Key, int] = {}
         tasks, written = [], dict[int, None]()
-        for number, (task, part) in enumerate(zip(job.tasks, self.parts, strict=True)):
-            places = dict(task.places)
-            for buffer in part.variant.buffers:
+        for number, (task, leaf) in enumerate(zip(job.tasks, owner.cuts, strict=True)):
+            places, variant = dict(task.places), leaf[index].variant
+            for buffer in variant.buffers:
                 if buffer not in places:
                     key, entry = owner.entries.get((number, buffer), ((number, buffer), None))
-                    if key not in self.keys:
-                        self.keys[key] = len(job.layouts) + len(self.keys)
-                        self.layouts.append(owner.layout(key))
-                    places[buffer] = Place(self.keys[key], entry)
-            written |= {places[buffer].array: None for buffer, _ in part.variant.outputs}
-            tasks.append(attrs.evolve(task, variant=part.variant, places=places, shard=None))
-        self.allocators = {
-            key: layout.library.allocator(layout)
-            for (key, index), layout in zip(self.keys.items(), self.layouts, strict=True)
-            if index in written and not isinstance(key, _Vector)
-        }
+                    places[buffer] = Place(
+                        len(job.layouts) + keys.setdefault(key, len(keys)), entry
+                    )
+            written |= {places[buffer].array: None for buffer, _ in variant.outputs}
+            tasks.append(attrs.evolve(task, variant=variant, places=places, shard=None))
+        self.cells = [owner.cell(key) for key in keys]
+        self.layouts = [owner.layout(key) for key in keys]
+        self.allocators = [
+            (self.cells[n], self.layouts[n].library.allocator(self.layouts[n]))
+            for key, n in keys.items()
+            if len(job.layouts) + n in written and not isinstance(key, _Vector)
+        ]
         outputs = [i for i in job.outputs if i not in owner.wholes] if last else list(written)
-        optional = frozenset(self.keys.values())
+        optional = frozenset(range(len(job.layouts), len(job.layouts) + len(keys)))
         self.job = Job(tasks, job.layouts, outputs, job.fresh and last, optional)
         self.runner: Runner | None = None
 
-    def run(self, arrays: tuple[Array, ...], made: dict[_Key, Array]) -> Sequence[Array] | None:
-        made |= {key: allocate() for key, allocate in self.allocators.items()}
-        temporaries = tuple([made.get(key) for key in self.keys])
+    def run(self, arrays: tuple[Array, ...], memory: list[Array]) -> Sequence[Array] | None:
+        for cell, allocate in self.allocators:
+            memory[cell] = allocate()
+        temporaries = tuple([memory[cell] for cell in self.cells])
         results = self.runner(arrays + temporaries) if self.runner else None
         if results is None:  # The layout of a function's result is known only once it has run.
             pairs = zip(temporaries, self.layouts, strict=True)
@@ -91,20 +96,123 @@ class _Stage:
         return results
 
 
+class _Memory:
+    """One call's arrays: the job's, and then a cell for each temporary."""
+
+    def __init__(self, owner: _Staged, arrays: tuple[Array, ...]) -> None:
+        self.scalars = owner.job.layouts[owner.clock].library
+        self.cells = [*arrays, *[None] * len(owner.cells)]
+        for cell, length in owner.lengths:
+            self.cells[cell] = self.scalars.full(arrays[owner.clock], (length,), "float64", 0)
+        self.fetched: dict[int, list[float]] = {}
+
+    def numbers(self, cell: int) -> list[float]:
+        if cell not in self.fetched:
+            self.fetched[cell] = self.scalars.to_numpy(self.cells[cell]).tolist()
+        return self.fetched[cell]
+
+
+# Reads one value for each leaf of a family.
+_Reader: TypeAlias = Callable[[_Memory], list[Array]]
+
+
+class _Family:
+    """Leaves of one variant, shape and device. What the host does for them is worked out once."""
+
+    def __init__(self, owner: _Staged, numbers: list[int]) -> None:
+        self.owner, self.numbers = owner, numbers
+        self.task, self.stages = owner.job.tasks[numbers[0]], owner.cuts[numbers[0]]
+
+    def cells(self, buffer: Buffer) -> list[int]:
+        if buffer in self.task.places:
+            return [self.owner.job.tasks[n].places[buffer].array for n in self.numbers]
+        return [self.owner.cell((n, buffer)) for n in self.numbers]
+
+    def reader(self, each: Node) -> _Reader:
+        if each.op == "where":
+            test, a, b = map(self.reader, each.args)
+            return lambda memory: [
+                x if chosen else y
+                for chosen, x, y in zip(test(memory), a(memory), b(memory), strict=True)
+            ]
+        buffer = program.buffer_of(each)
+        if buffer.scope is not Scope.LEAF:
+            cells = self.cells(buffer)
+            return lambda memory: [memory.cells[cell] for cell in cells]
+        vectors, entries = zip(*(self.owner.entries[n, buffer] for n in self.numbers), strict=True)
+        vector = self.owner.cell(vectors[0])
+        return lambda memory: list(map(memory.numbers(vector).__getitem__, entries))
+
+    def spent(self, index: int) -> list[int]:
+        """List the cells of the arrays that a stage writes for its calls alone."""
+        outputs = self.stages[index].variant.outputs
+        return [cell for b, _ in outputs if b.scope is Scope.ELEMENT for cell in self.cells(b)]
+
+
+class _Call:
+    """One call of a function, for each leaf of a family."""
+
+    def __init__(self, family: _Family, call: stages.HostCall) -> None:
+        job, task = family.owner.job, family.task
+        assert task.param is not None
+        self.like, size = task.param, job.layouts[task.param].size
+        self.caller = algebra.Caller(call.function, job, task)
+        self.condition = family.reader(call.condition)
+        self.arguments = [family.reader(each) for each in call.arguments]
+        self.scalars = [n for n, each in enumerate(call.arguments) if each.scope is Scope.LEAF]
+        self.arrays = [n for n in range(len(call.arguments)) if n not in self.scalars]
+        self.results = [family.cells(buffer) for buffer in call.results]
+        stacks = self.caller.on_stacks and self.arrays and 0 < size <= _LARGEST_STACKED
+        self.most = _STACK_SIZE // size if stacks and len(family.numbers) > 1 else 1
+
+    def __call__(self, memory: _Memory) -> None:
+        due = [leaf for leaf, needed in enumerate(self.condition(memory)) if needed]
+        if not due:
+            return
+        columns = [read(memory) for read in self.arguments]
+        cells, like = memory.cells, memory.cells[self.like]
+        for leaves in self._stacks(due, columns):
+            if len(leaves) == 1:
+                found = self._one(like, [column[leaves[0]] for column in columns])
+            else:
+                found = self.caller.many(like, [[c[leaf] for leaf in leaves] for c in columns])
+            for targets, stack in zip(self.results, found, strict=True):
+                for leaf, result in zip(leaves, stack, strict=True):
+                    cells[targets[leaf]] = result
+
+    def _stacks(self, due: list[int], columns: list[list[Array]]) -> list[list[int]]:
+        if self.most == 1:
+            return [[leaf] for leaf in due]
+        numbers = list(zip(*[columns[n] for n in self.scalars], strict=True))
+        alike: dict[object, list[int]] = {}
+        for leaf in due:
+            alike.setdefault(numbers[leaf] if numbers else (), []).append(leaf)
+        most = self.most
+        return [g[start : start + most] for g in alike.values() for start in range(0, len(g), most)]
+
+    def _one(self, like: Array, values: list[Array]) -> list[list[Array]]:
+        # The last stage overwrites the step's inputs, so a result must not be a view of one.
+        library, given = self.caller.library, [values[n] for n in self.arrays]
+        return [
+            [library.copy(result) if any(library.may_share(result, v) for v in given) else result]
+            for result in self.caller.one(like, values)
+        ]
+
+
 class _Staged:
     def __init__(self, job: Job, backend: Build) -> None:
         self.job, self.backend = job, backend
-        cut = stages.cut(tuple(dict.fromkeys(map(_variant, job.tasks))))
+        cut = stages.cut(tuple(dict.fromkeys(map(_variant, job.tasks))), sharded=exchanges(job))
         self.cuts = [cut[_variant(task)] for task in job.tasks]
         self.clock = next(iter(job.tasks[-1].places.values())).array
-        self.wholes = {
-            task.places[buffer].array: (number, value)
-            for number, (task, leaf) in enumerate(zip(job.tasks, self.cuts, strict=True))
-            for buffer, value in leaf[-1].wholes
-        }
+        self.cells: dict[_Key, int] = {}
         self.vectors: dict[_Vector, int] = {}
         self.entries: dict[tuple[int, Buffer], tuple[_Vector, int]] = {}
+        alike: dict[object, list[int]] = {}
         for number, (task, leaf) in enumerate(zip(job.tasks, self.cuts, strict=True)):
+            if task.param is not None and (task.variant.calls or leaf[-1].wholes):
+                of = job.layouts[task.param]
+                alike.setdefault((task.variant, of.library, of.device, of.shape), []).append(number)
             for index, part in enumerate(leaf[:-1]):
                 for buffer, _ in part.variant.outputs:
                     if buffer.scope is Scope.LEAF:
@@ -112,8 +220,20 @@ class _Staged:
                         vector = _Vector(shard, bool(shard) and part.reductions[buffer], index)
                         self.entries[number, buffer] = (vector, self.vectors.get(vector, 0))
                         self.vectors[vector] = self.vectors.get(vector, 0) + 1
-        count = len(self.cuts[0])
+        self.lengths = [(self.cell(vector), length) for vector, length in self.vectors.items()]
+        families, count = [_Family(self, each) for each in alike.values()], len(self.cuts[0])
+        self.calls = [
+            [([_Call(f, call) for call in f.stages[index].calls], f.spent(index)) for f in families]
+            for index in range(count - 1)
+        ]
+        wholes = [(f, *whole) for f in families for whole in f.stages[-1].wholes]
+        self.wholes = dict.fromkeys(cell for f, buffer, _ in wholes for cell in f.cells(buffer))
+        self.new_wholes = [f.reader(value) for f, _, value in wholes]
         self.stages = [_Stage(self, index, last=index == count - 1) for index in range(count)]
+
+    def cell(self, key: _Key) -> int:
+        """Return a temporary's place in a call's memory."""
+        return self.cells.setdefault(key, len(self.job.layouts) + len(self.cells))
 
     def layout(self, key: _Key) -> Layout:
         """Return the layout in which a temporary is made."""
@@ -128,20 +248,21 @@ class _Staged:
         return layout.new(range(len(shape)))
 
     def __call__(self, arrays: tuple[Array, ...]) -> Sequence[Array] | None:
-        host = _Host(self, arrays)
-        for index, stage in enumerate(self.stages[:-1]):
-            if stage.run(arrays, host.made) is None:
+        memory = _Memory(self, arrays)
+        for index, work in enumerate(self.calls):
+            if self.stages[index].run(arrays, memory.cells) is None:
                 return None
             for vector in self.vectors:
                 if vector.shard and vector.stage == index:
-                    vector.shard.reduce(host.made[vector], maximum=vector.maximum)
-            for number, part in enumerate(stage.parts):
-                for each in part.calls:
-                    host.call(number, each)
-                for buffer, _ in part.variant.outputs if part.calls else ():
-                    host.made.pop((number, buffer), None)
-        wholes = {index: host.value(*source) for index, source in self.wholes.items()}
-        results = self.stages[-1].run(arrays, host.made)
+                    vector.shard.reduce(memory.cells[self.cells[vector]], maximum=vector.maximum)
+            for calls, spent in work:
+                for call in calls:
+                    call(memory)
+                for cell in spent:
+                    memory.cells[cell] = None
+        values = itertools.chain.from_iterable([read(memory) for read in self.new_wholes])
+        wholes = dict(zip(self.wholes, values, strict=True))
+        results = self.stages[-1].run(arrays, memory.cells)
         if results is None or not wholes:
             return results
         layouts = self.job.layouts
@@ -155,45 +276,3 @@ class _Staged:
             layouts[i].library.result(wholes[i], arrays[i]) if i in wholes else next(others)
             for i in self.job.outputs
         ]
-
-
-class _Host:
-    """One call's temporaries, and the work on them that no kernel does."""
-
-    def __init__(self, owner: _Staged, arrays: tuple[Array, ...]) -> None:
-        self.owner, self.arrays = owner, arrays
-        self.scalars = owner.job.layouts[owner.clock].library
-        self.made: dict[_Key, Array] = {
-            vector: self.scalars.full(arrays[owner.clock], (length,), "float64", 0)
-            for vector, length in owner.vectors.items()
-        }
-        self.fetched: dict[_Vector, list[float]] = {}
-        self.inputs = set(map(id, arrays))
-
-    def value(self, number: int, each: Node) -> Array:
-        while each.op == "where":
-            test, a, b = each.args
-            each = a if self.value(number, test) else b
-        buffer, task = program.buffer_of(each), self.owner.job.tasks[number]
-        if buffer.scope is Scope.LEAF:
-            vector, entry = self.owner.entries[number, buffer]
-            if vector not in self.fetched:
-                self.fetched[vector] = self.scalars.to_numpy(self.made[vector]).tolist()
-            return self.fetched[vector][entry]
-        if buffer not in task.places:
-            return self.made[number, buffer]
-        return self.arrays[task.places[buffer].array]
-
-    def call(self, number: int, call: stages.HostCall) -> None:
-        if not self.value(number, call.condition):
-            return
-        job, task = self.owner.job, self.owner.job.tasks[number]
-        assert task.param is not None
-        like, library = self.arrays[task.param], job.layouts[task.param].library
-        values = [self.value(number, each) for each in call.arguments]
-        results = algebra.call(call.function, job, task, like, values)
-        inputs = [v for v in values if id(v) in self.inputs]
-        for buffer, result in zip(call.results, results, strict=True):
-            # The last stage overwrites the step's inputs, so a result must not be a view of one.
-            is_view = any(library.may_share(result, each) for each in inputs)
-            self.made[number, buffer] = library.copy(result) if is_view else result

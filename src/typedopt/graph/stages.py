@@ -1,8 +1,8 @@
 """Cut a step into stages, where the host must act between its sweeps.
 
 The host calls functions on whole arrays, and adds up the reductions of sharded leaves. Each
-stage is an ordinary step of one sweep. Only the last writes to the state and the parameter;
-the others write temporaries, so an error on the way changes nothing.
+stage is an ordinary step. Only the last writes to the state and the parameter; the others are
+one sweep that writes temporaries, so an error on the way changes nothing.
 """
 
 from __future__ import annotations
@@ -58,13 +58,14 @@ def _substituted(variant: Variant, replacements: dict[Node, Node]) -> Variant:
 
 
 @functools.lru_cache(maxsize=256)
-def cut(variants: tuple[Variant, ...]) -> dict[Variant, list[Stage]]:
+def cut(variants: tuple[Variant, ...], *, sharded: bool = False) -> dict[Variant, list[Stage]]:
     """Arrange the variants of one step into stages that they all share."""
     time = Timing(variants)
     nodes = [each for variant in variants for each in variant.nodes()]
     # The host must have a test before the last stage, to choose a whole slot's value by it.
     times = [time(each.args[0]).sweeps + 1 for each in nodes if _chooses_whole(each)]
-    last = max(times + [time(each).sweeps for each in nodes], default=0)
+    times += [time(each).sweeps for each in nodes if sharded or each.op == node.CALL]
+    last = max(times, default=0)
     return {variant: _Cutter(variant, time).stages(last) for variant in variants}
 
 

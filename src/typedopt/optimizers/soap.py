@@ -106,7 +106,7 @@ class SOAP(Optimizer):
         m = beta1 * state.m + (1 - beta1) * rotated
         v = beta2 * state.v + (1 - beta2) * rotated * rotated
         direction = m / (ops.sqrt(v) + ops.where(t > 0, eps, 1))
-        slots = (m, v, *grams, *bases)
+        slots: tuple[Tensor, ...] = (m, v, *grams, *bases)
         if rotates:
             (direction,) = ops.on_arrays(_unrotated, direction, *bases, self.layout)
             slots = self._preconditioned(grad, slots, step)
@@ -118,8 +118,8 @@ class SOAP(Optimizer):
         self, grad: Tensor, slots: tuple[Tensor, ...], step: Step
     ) -> tuple[Tensor, ...]:
         m, v, left, right, *bases = slots
-        beta = self.beta2 if self.shampoo_beta is None else self.shampoo_beta
-        (beta, period), t = step.values(beta, self.precondition_frequency), step.t - 1
+        decay = self.beta2 if self.shampoo_beta is None else self.shampoo_beta
+        (beta, period), t = step.values(decay, self.precondition_frequency), step.t - 1
         grams = ops.on_arrays(_grams, grad, left, right, beta, self.layout, otherwise=(left, right))
         first = ops.on_arrays(_eigenvectors, *grams, otherwise=tuple(bases), when=t == 0)
         arguments, due = (m, v, *grams, *bases, self.layout), (t > 0) & (t % period == 0)
