@@ -220,3 +220,22 @@ def test_a_step_keeps_no_reference_to_its_arguments():
     optimizer.update_inplace(to.Grad(arrays[0]), optimizer.init(arrays[1]), arrays[1])
     gc.collect()
     assert list(map(sys.getrefcount, arrays)) == before
+
+
+@pytest.mark.slow
+@linux
+def test_kernels_load_among_gigabytes_of_arrays():
+    code = """
+    import mmap
+    held = []
+    for kind in (to.SGD, to.Adam, to.AdamW, to.Lion, to.Adagrad, to.RMSprop):
+        # Reserves addresses, not memory, and leaves one free page 4 GiB from the next.
+        hole = mmap.mmap(-1, mmap.PAGESIZE)
+        held += [mmap.mmap(-1, 2**32, prot=mmap.PROT_READ, flags=mmap.MAP_PRIVATE)]
+        held += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(500)]
+        hole.close()
+        x = np.ones(3, "float32")
+        kind().update_inplace(to.Grad(x), kind().init(x), x)
+        print((x < 1).all())
+    """
+    assert run(code) == ["True"] * 6

@@ -24,7 +24,8 @@ def object_file(function: Callable[..., int], symbol: str, cpu: str, features: s
     compiled = cfunc(signature, **OPTIONS)(function)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = symbol
+    # The large code model, since the linker may put code and constants more than 2 GiB apart.
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=cpu, features=features, opt=2, reloc="default", codemodel="large", jit=True
     )
     return machine.emit_object(module)
