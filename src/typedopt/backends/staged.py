@@ -155,48 +155,57 @@ class _Call:
     def __init__(self, family: _Family, call: stages.HostCall) -> None:
         job, task = family.owner.job, family.task
         assert task.param is not None
-        self.like, size = task.param, job.layouts[task.param].size
+        self.like, self.layouts = task.param, job.layouts
         self.caller = algebra.Caller(call.function, job, task)
         self.condition = family.reader(call.condition)
         self.arguments = [family.reader(each) for each in call.arguments]
         self.scalars = [n for n, each in enumerate(call.arguments) if each.scope is Scope.LEAF]
-        self.arrays = [n for n in range(len(call.arguments)) if n not in self.scalars]
         self.results = [family.cells(buffer) for buffer in call.results]
-        stacks = self.caller.on_stacks and self.arrays and 0 < size <= _LARGEST_STACKED
+        read = [program.buffer_of(n) for n in node.in_order(call.arguments) if n.op == "read"]
+        self.inputs = [family.cells(buffer) for buffer in read if buffer in task.places]
+        size, has_arrays = job.layouts[task.param].size, len(self.scalars) < len(call.arguments)
+        stacks = self.caller.on_stacks and has_arrays and 0 < size <= _LARGEST_STACKED
         self.most = _STACK_SIZE // size if stacks and len(family.numbers) > 1 else 1
 
     def __call__(self, memory: _Memory) -> None:
         due = [leaf for leaf, needed in enumerate(self.condition(memory)) if needed]
         if not due:
             return
-        columns = [read(memory) for read in self.arguments]
-        cells, like = memory.cells, memory.cells[self.like]
-        for leaves in self._stacks(due, columns):
-            if len(leaves) == 1:
-                found = self._one(like, [column[leaves[0]] for column in columns])
-            else:
-                found = self.caller.many(like, [[c[leaf] for leaf in leaves] for c in columns])
-            for targets, stack in zip(self.results, found, strict=True):
-                for leaf, result in zip(leaves, stack, strict=True):
-                    cells[targets[leaf]] = result
+        columns, cells = [read(memory) for read in self.arguments], memory.cells
+        for leaf in due if self.most == 1 else self._in_stacks(due, columns, cells):
+            self._alone(leaf, [column[leaf] for column in columns], cells)
 
-    def _stacks(self, due: list[int], columns: list[list[Array]]) -> list[list[int]]:
-        if self.most == 1:
-            return [[leaf] for leaf in due]
+    def _in_stacks(
+        self, due: list[int], columns: list[list[Array]], cells: list[Array]
+    ) -> list[int]:
+        """Make the calls that leaves can share, and return the leaves that are left."""
         numbers = list(zip(*[columns[n] for n in self.scalars], strict=True))
         alike: dict[object, list[int]] = {}
         for leaf in due:
             alike.setdefault(numbers[leaf] if numbers else (), []).append(leaf)
         most = self.most
-        return [g[start : start + most] for g in alike.values() for start in range(0, len(g), most)]
+        stacks = [each[n : n + most] for each in alike.values() for n in range(0, len(each), most)]
+        for leaves in (each for each in stacks if len(each) > 1):
+            found = self.caller.many(cells[self.like], [[c[n] for n in leaves] for c in columns])
+            for targets, stack in zip(self.results, found, strict=True):
+                for leaf, result in zip(leaves, stack, strict=True):
+                    cells[targets[leaf]] = result
+        return [each[0] for each in stacks if len(each) == 1]
 
-    def _one(self, like: Array, values: list[Array]) -> list[list[Array]]:
+    def _alone(self, leaf: int, values: list[Array], cells: list[Array]) -> None:
         # The last stage overwrites the step's inputs, so a result must not be a view of one.
-        library, given = self.caller.library, [values[n] for n in self.arrays]
-        return [
-            [library.copy(result) if any(library.may_share(result, v) for v in given) else result]
-            for result in self.caller.one(like, values)
-        ]
+        library, spans = self.caller.library, []
+        for inputs in self.inputs:
+            start, (low, high) = (
+                library.address(cells[inputs[leaf]]),
+                self.layouts[inputs[leaf]].span,
+            )
+            spans.append(range(start + low, start + high))
+        results = self.caller.one(cells[self.like], values)
+        for targets, result in zip(self.results, results, strict=True):
+            address = library.address(result) if spans else 0
+            is_view = any(address in span for span in spans)
+            cells[targets[leaf]] = library.copy(result) if is_view else result
 
 
 class _Staged:

@@ -191,14 +191,16 @@ def _orthogonalized(
     # errors in A meanwhile grow by a² a step, which float32 bears for three and bfloat16 for none.
     run = 3 if long >= 2 * short and not narrow else 1
     one = algebra.identity(x if columns == short else algebra.transpose(x))
+    a_one, b_one = a * one, b * one
     for start in range(0, steps, run):
         gram = algebra.transpose(x) @ x if rows > columns else x @ algebra.transpose(x)
         factors: list[Matrix] = []
-        for index in range(start, min(start + run, steps)):
+        for _ in range(min(run, steps - start)):
             if factors:
                 gram = factors[-1] @ gram @ factors[-1]
-            k = s if index == steps - 1 else 1
-            factors.append(gram @ (k * c * gram + k * b * one) + k * a * one)
+            factors.append(gram @ (c * gram + b_one) + a_one)
         product = functools.reduce(operator.matmul, factors)
+        if start + run >= steps and s != 1:
+            product *= s
         x = x @ product if rows > columns else product @ x
     return (algebra.reshape(x, leaves.shape),)
