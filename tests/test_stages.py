@@ -13,7 +13,7 @@ from typedopt import ops
 from typedopt.backends import array, cpu, staged
 from typedopt.core.engine import Engine
 from typedopt.core.planning import Mode
-from typedopt.rules import Optimizer, State, shaped_like, zeros_like
+from typedopt.rules import Algebra, Optimizer, State, shaped_like, zeros_like
 
 
 @attrs.frozen(eq=False)
@@ -111,6 +111,24 @@ def test_a_result_may_be_a_view_of_the_parameter():
     expected = param.T.copy()
     optimizer.update_inplace(to.Grad(np.ones_like(param)), optimizer.init(param), param)
     np.testing.assert_array_equal(param, expected)
+
+
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_small_leaves_of_one_shape_share_a_call(convert):
+    calls = []
+
+    @Algebra.on_stacks
+    def flipped(algebra, x):
+        calls.append(tuple(x.shape))
+        return (algebra.transpose(x),)
+
+    random, optimizer = np.random.default_rng(0), Calls(flipped)
+    start = [random.normal(size=(n, n)) for n in (3, 200, 3, 4, 200, 3)]
+    params = list(map(convert, start))
+    optimizer.update_inplace(to.Grad(list(map(convert, start))), optimizer.init(params), params)
+    assert sorted(calls) == [(1, 4, 4), (1, 200, 200), (1, 200, 200), (3, 3, 3)]
+    for param, before in zip(params, start, strict=True):
+        np.testing.assert_array_equal(param, before.T)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,22 @@
 """Each optimizer beside its fastest peer and its own floor."""
 
+import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import optax
+import prodigyopt
+import pytorch_optimizer
+import schedulefree
 import torch
 
 import typedopt as to
 from benchmarks.contenders import floor, ours, pytorch, xla
-from benchmarks.harness import Contender, Options, Race
+from benchmarks.harness import Contender, Options, Race, Run
 from benchmarks.table import Table
-from benchmarks.workloads import LARGE, STANDARD
+from benchmarks.workloads import LARGE, STANDARD, Problem
 
 LR = 1e-2
 FUSED = "torch fused"
@@ -25,6 +31,7 @@ class Rule(NamedTuple):
         slots: How many arrays of the parameters' size its state has.
         peers: The same algorithm elsewhere.
         large_target: The ratio to reach on large workloads, if no peer has a fused kernel.
+        norm: Whether it takes a norm before it can write.
     """
 
     name: str
@@ -32,9 +39,12 @@ class Rule(NamedTuple):
     slots: int
     peers: Mapping[str, Contender]
     large_target: float = 2
+    norm: bool = False
 
 
-def in_torch(factory: pytorch.Factory, *, fused: bool, **hyper: object) -> dict[str, Contender]:
+def in_torch(
+    factory: pytorch.Factory, *, fused: bool = False, **hyper: object
+) -> dict[str, Contender]:
     """Return PyTorch's ways to run an optimizer. On a CPU, foreach is not always the faster."""
     if fused:
         return {FUSED: pytorch.eager(factory, lr=LR, fused=True, **hyper)}
@@ -47,6 +57,31 @@ def in_torch(factory: pytorch.Factory, *, fused: bool, **hyper: object) -> dict[
 def in_optax(optimizer: optax.GradientTransformation) -> dict[str, Contender]:
     """Return Optax's way to run an optimizer."""
     return {"Optax": xla.jitted(optimizer)}
+
+
+def in_package(factory: pytorch.Factory, **hyper: object) -> dict[str, Contender]:
+    """Return pytorch-optimizer's ways to run an optimizer."""
+    ways = in_torch(factory, **hyper)
+    return {label.replace("torch", "pytorch-optimizer"): way for label, way in ways.items()}
+
+
+def in_schedulefree(factory: pytorch.Factory) -> dict[str, Contender]:
+    """Return the authors' ways to run a Schedule-Free optimizer."""
+
+    def start(problem: Problem, *, foreach: bool) -> Run:
+        params = pytorch.parameters(problem)
+        optimizer = factory(params, lr=LR, foreach=foreach)
+        optimizer.train()
+
+        def reload() -> None:  # It overwrites the gradients, so they cannot be shared.
+            for param in params:
+                param.grad = next(shared).clone()
+
+        shared = itertools.cycle([param.grad for param in params])
+        return Run(optimizer.step, lambda: [param.detach() for param in params], reload=reload)
+
+    ways = {"schedulefree foreach": True, "schedulefree loop": False}
+    return {label: functools.partial(start, foreach=way) for label, way in ways.items()}
 
 
 RULES = [
@@ -82,18 +117,189 @@ RULES = [
         peers=in_optax(optax.lion(LR, weight_decay=0.1)),
         large_target=3.5,
     ),
+    Rule(
+        "RMSprop",
+        to.RMSprop(lr=LR),
+        slots=1,
+        peers=in_torch(torch.optim.RMSprop) | in_optax(optax.rmsprop(LR, 0.99, eps_in_sqrt=False)),
+        large_target=3.5,
+    ),
+    Rule("LAMB", to.LAMB(lr=LR), 2, in_optax(optax.lamb(LR)), large_target=4, norm=True),
+    Rule(
+        "LARS",
+        to.LARS(lr=LR, trust_coefficient=1.0, norm_of="sum"),
+        slots=1,
+        peers=in_optax(optax.lars(LR, trust_coefficient=1.0)),
+        norm=True,
+    ),
+    Rule(
+        "Adadelta",
+        to.Adadelta(lr=LR, eps=0.01),
+        slots=2,
+        peers=in_torch(torch.optim.Adadelta, eps=0.01) | in_optax(optax.adadelta(LR, eps=0.01)),
+    ),
+    Rule("Adamax", to.Adamax(lr=LR), 2, in_torch(torch.optim.Adamax) | in_optax(optax.adamax(LR))),
+    Rule("NAdam", to.NAdam(lr=LR), 2, in_torch(torch.optim.NAdam)),
+    Rule("NAdam, as in Optax", to.NAdam(lr=LR, momentum_decay=None), 2, in_optax(optax.nadam(LR))),
+    Rule("RAdam", to.RAdam(lr=LR), 2, in_torch(torch.optim.RAdam) | in_optax(optax.radam(LR))),
+    Rule("Rprop", to.Rprop(lr=LR), 2, in_torch(torch.optim.Rprop)),
+    Rule("Ftrl", to.Ftrl(lr=LR, initial_accumulator=0.0), 2, in_package(pytorch_optimizer.FTRL)),
+    Rule("AdEMAMix", to.AdEMAMix(lr=LR), 3, in_optax(optax.contrib.ademamix(LR))),
+    Rule(
+        "Schedule-Free SGD",
+        to.ScheduleFreeSGD(lr=LR),
+        slots=1,
+        peers=in_schedulefree(schedulefree.SGDScheduleFree)
+        | in_optax(optax.contrib.schedule_free_sgd(LR)),
+    ),
+    Rule(
+        "Schedule-Free AdamW",
+        to.ScheduleFreeAdamW(lr=LR),
+        slots=2,
+        peers=in_schedulefree(schedulefree.AdamWScheduleFree)
+        | in_optax(optax.contrib.schedule_free_adamw(LR)),
+    ),
+    Rule(
+        "Prodigy",
+        to.Prodigy(d0=LR),
+        slots=4,
+        peers={"prodigyopt": pytorch.eager(prodigyopt.Prodigy, d0=LR)},
+    ),
+    Rule(
+        "QHM",
+        to.QHM(lr=LR, beta=0.9),
+        slots=1,
+        peers=in_package(pytorch_optimizer.QHM, momentum=0.9, nu=0.7),
+    ),
+    Rule(
+        "QHAdam",
+        to.QHAdam(lr=LR, nu1=0.7),
+        slots=2,
+        peers=in_package(pytorch_optimizer.QHAdam, nus=(0.7, 1.0)),
+    ),
+    Rule("NIGT", to.NIGT(lr=LR), 1, {}, norm=True),
 ]
+
+# How to copy a leaf, and how to share a gradient.
+LIBRARIES = {"NumPy": (np.array, np.asarray), "torch": (torch.tensor, torch.from_numpy)}
+# A vocabulary's side is left out, as is usual.
+SOAP = {"lr": LR, "max_precondition_dim": 4096}
+
+
+def leaves_of(library: str, problem: Problem) -> tuple[to.Grad, dict]:
+    """Return a problem's gradients and a copy of its parameters, in an array library."""
+    copy, share = LIBRARIES[library]
+    grads = to.Grad({name: share(leaf) for name, leaf in problem.grads.items()})
+    return grads, {name: copy(leaf) for name, leaf in problem.params.items()}
+
+
+def on_leaves_of(library: str, optimizer: to.Optimizer) -> Contender:
+    """Step with `update_inplace`, whose matrix work then runs in that library."""
+
+    def start(problem: Problem) -> Run:
+        grads, params = leaves_of(library, problem)
+        state = optimizer.init(params)
+        return Run(functools.partial(optimizer.update_inplace, grads, state, params), params.values)
+
+    return start
+
+
+def torch_muon(problem: Problem) -> Run:
+    """Step PyTorch's Muon, and its fused AdamW for the vectors."""
+    params = pytorch.parameters(problem)
+    muon = torch.optim.Muon([p for p in params if p.ndim == 2], LR)
+    adamw = torch.optim.AdamW([p for p in params if p.ndim != 2], LR, weight_decay=0.1, fused=True)
+    return Run(lambda: (muon.step(), adamw.step()), lambda: [p.detach() for p in params])
+
+
+def package_soap(library: str) -> Contender:
+    """Step pytorch-optimizer's SOAP from our first bases: those of a null space are arbitrary."""
+
+    def start(problem: Problem) -> Run:
+        params = pytorch.parameters(problem)
+        theirs, optimizer = pytorch_optimizer.SOAP(params, **SOAP), to.SOAP(**SOAP)
+        theirs.step()
+        grads, tree = leaves_of(library, problem)
+        state, _ = optimizer.update(grads, optimizer.init(tree), tree)
+        for name, param in zip(tree, params, strict=True):
+            if param.ndim == 2:
+                bases = state.left_basis[name], state.right_basis[name]
+                theirs.state[param]["Q"] = [torch.as_tensor(basis) for basis in bases]
+        return Run(theirs.step, lambda: [param.detach() for param in params])
+
+    return start
+
+
+def in_periods(contender: Contender, *, first_steps: int = 0) -> Contender:
+    """Time ten steps at once, which hold one refresh of SOAP's bases. The checks take one each."""
+
+    def start(problem: Problem) -> Run:
+        run, counts = contender(problem), itertools.repeat(10)
+        for _ in range(first_steps):
+            run.step()
+
+        def reload() -> None:
+            nonlocal counts
+            counts = itertools.chain([1], itertools.repeat(10))
+
+        return Run(lambda: [run.step() for _ in range(next(counts))], run.result, reload=reload)
+
+    return start
+
+
+def matrix_races() -> Iterator[Race]:
+    """Yield the races of the optimizers whose speed also depends on the leaves' library."""
+    level, double = dict.fromkeys(STANDARD, 1.0), dict.fromkeys(STANDARD, 2.0)
+    muon = to.Muon(
+        lr=LR,
+        weight_decay=0,
+        layout="in_out",
+        momentum_kind="corrected",
+        adam_for_kernels=True,
+        adam_nesterov=True,
+    )
+    for library in LIBRARIES:
+        yield Race(
+            f"Adafactor, {library} leaves",
+            on_leaves_of(library, to.Adafactor(lr=LR)),
+            in_torch(torch.optim.Adafactor) | in_optax(optax.adafactor(LR, 1)),
+            targets=double,
+        )
+        yield Race(
+            f"Muon in float32, {library} leaves",
+            on_leaves_of(library, muon),
+            in_optax(optax.contrib.muon(LR)),
+            targets=level,
+        )
+        yield Race(
+            f"SOAP, ten steps, {library} leaves",
+            in_periods(on_leaves_of(library, to.SOAP(**SOAP)), first_steps=1),
+            {"pytorch-optimizer": in_periods(package_soap(library))},
+            targets=level,
+            tolerance=0.02,  # The first steps are like signs, which rounding flips.
+        )
+    yield Race(
+        "Muon in bfloat16, torch leaves",
+        on_leaves_of("torch", to.Muon(lr=LR, ns_bfloat16=True)),
+        {"torch": torch_muon},
+        targets=level,
+        tolerance=0.1,
+    )
 
 
 def tables(options: Options) -> Iterator[Table]:
     """Yield a table for each optimizer."""
     for rule in RULES:
+        if options.quick and not rule.peers:  # There is nothing to check it against.
+            continue
         targets = dict.fromkeys(STANDARD, 2.0) | dict.fromkeys(LARGE, rule.large_target)
         yield Race(
             f"{rule.name}, `update_inplace`",
             ours.inplace(rule.optimizer),
             rule.peers,
-            floor.moving(rule.slots),
+            floor.moving(rule.slots, norm=rule.norm),
             targets={} if FUSED in rule.peers else targets,
             floor_targets=dict.fromkeys(LARGE, 0.9),
         ).table(options, STANDARD)
+    for race in matrix_races():
+        yield race.table(options, STANDARD)

@@ -184,7 +184,7 @@ def test_the_table_of_optimizers(name, arrays, passes, defaults):
     kind, stated = getattr(to, name), eval(f"dict({defaults})")
     optimizer = kind(**({} if "lr" in stated else {"lr": 1.0}))
     assert stated == {field: getattr(optimizer, field) for field in stated}
-    params = np.ones(3)
+    params = np.ones((3, 2))
     slots = attrs.asdict(optimizer.init(params), filter=lambda field, _: field.name != "_clock")
-    assert sum(np.shape(slot) == (3,) for slot in slots.values()) == int(arrays[0])
+    assert sum(np.shape(slot) == (3, 2) for slot in slots.values()) == int(arrays[0])
     assert f"passes over memory: {passes}" in to.describe(optimizer, params)

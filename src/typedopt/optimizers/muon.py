@@ -183,13 +183,14 @@ def _orthogonalized(
 ) -> tuple[Matrix]:
     """Return s·X after the iteration. All elementwise work is on A, of the shorter side."""
     x = as_matrices(algebra, algebra.bfloat16(leaves) if narrow else leaves, layout)
-    _, rows, columns = x.shape
+    count, rows, columns = x.shape
+    x = x[0] if count == 1 else x  # PyTorch multiplies a stack of one more slowly.
     short, long = sorted((rows, columns))
     aspect = rows / columns if layout == "out_in" else columns / rows
     s = {"aspect": math.sqrt(max(1, aspect)), "rms": rms * math.sqrt(long), "none": 1}[scale]
     # A step is X ← P·X, which makes A ← P·A·P, so a long X can sit out a few steps. Rounding
-    # errors in A meanwhile grow by a² a step, which float32 bears for three and bfloat16 for none.
-    run = 3 if long >= 2 * short and not narrow else 1
+    # errors in A meanwhile grow by a² a step, which float32 bears for three and bfloat16 for two.
+    run = 1 if long < 2 * short else 2 if narrow else 3
     one = algebra.identity(x if columns == short else algebra.transpose(x))
     a_one, b_one = a * one, b * one
     for start in range(0, steps, run):
