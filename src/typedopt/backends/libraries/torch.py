@@ -118,7 +118,7 @@ class Torch(Library):
     def to_numpy(self, array: Array) -> NDArray[np.generic]:
         if array.dtype is torch.bfloat16:
             return self.to_numpy(array.detach().view(torch.int16)).view("bfloat16")
-        values: NDArray[np.generic] = array.numpy(force=True)
+        values: NDArray[np.generic] = shared_tensor(array).numpy(force=True)
         return values
 
     def from_numpy(self, values: NDArray[np.generic], like: Array) -> Array:
