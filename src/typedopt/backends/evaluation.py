@@ -175,7 +175,7 @@ class Evaluation:
         if isinstance(array, Rows):
             dense = library.full(like, layout.shape, self.job.layouts[place.array].dtype, 0)
             if buffer.name == program.LISTED:
-                ones = library.full(like, tuple(array.values.shape), buffer.dtype, 1)
+                ones = library.full(array.values, tuple(array.values.shape), buffer.dtype, 1)
                 counts = library.full(like, layout.shape, buffer.dtype, 0)
                 counts = library.add_rows(counts, array.indices, ones)
                 return counts if layout.as_real() is layout else counts[..., None]

@@ -126,7 +126,7 @@ def _sum_squares(name: str, leaf: Array) -> float:
         if 1e-25 < total < math.inf:  # Or else some squares may not have fitted in float32.
             return total
     parts = (flat.real, flat.imag) if np.iscomplexobj(flat) else (flat,)
-    return sum(float(np.einsum("i,i", part, part, dtype=np.float64)) for part in parts)
+    return sum([float(np.einsum("i,i", part, part, dtype=np.float64)) for part in parts], 0.0)
 
 
 def _combine(left: Any, right: Any, *, subtract: bool, name: str = "") -> Any:

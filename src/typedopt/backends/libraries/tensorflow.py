@@ -27,15 +27,21 @@ _OPERATIONS: dict[str, Callable[..., Array]] = {
     "add_at": lambda array, rows, values: tf.tensor_scatter_nd_add(array, rows[:, None], values),
     "any": tf.reduce_any,
     "arange": tf.range,
+    "argsort": lambda array: tf.argsort(array, stable=True),
     "broadcast_to": _broadcast_to,
-    "clip": tf.clip_by_value,
+    "clip": tf.experimental.numpy.clip,
     "complex": tf.complex,
     "concatenate": lambda arrays, axis=0: tf.concat(arrays, axis),
+    "diag": tf.linalg.diag,
     "floor_divide": lambda a, b: (
         a // b if a.dtype.is_integer else tf.round((a - tf.math.floormod(a, b)) / b)
     ),
+    "isfinite": tf.math.is_finite,
+    "linalg.eigh": tf.linalg.eigh,
+    "linalg.qr": tf.linalg.qr,
     "max": tf.reduce_max,
     "moveaxis": _moveaxis,
+    "ones_like": tf.ones_like,
     "power": tf.pow,
     "remainder": tf.math.floormod,
     "reshape": tf.reshape,
@@ -43,8 +49,10 @@ _OPERATIONS: dict[str, Callable[..., Array]] = {
     "sum": tf.reduce_sum,
     "swapaxes": tf.experimental.numpy.swapaxes,
     "take": tf.gather,
+    "take_along_axis": tf.experimental.numpy.take_along_axis,
     "unstack": tf.unstack,
     "where": tf.where,
+    "zeros_like": tf.zeros_like,
 }
 
 
@@ -64,8 +72,9 @@ class TensorFlow(Tracing):
         return self.layout(tuple(array.shape), array.dtype.name, array.dtype.size)
 
     def full(self, like: Array, shape: tuple[int, ...], dtype: str, value: complex) -> Array:
-        size = [tf.shape(like)[0], *shape[1:]] if None in shape else shape
-        return tf.fill(size, self.cast(value, dtype, like))
+        # In a graph, the number of a sparse gradient's rows may not be known.
+        size = shape if tf.TensorShape(shape).is_fully_defined() else tf.shape(like)
+        return tf.fill(size, np.array(value, dtype))
 
     def add_rows(self, array: Array, indices: Array, values: Array) -> Array:
         return super().add_rows(array, tf.convert_to_tensor(indices), values)
@@ -80,6 +89,8 @@ class TensorFlow(Tracing):
         return (_OPERATIONS.get(op) or getattr(tf.math, op))(*args)
 
     def cast(self, value: Array, dtype: str, like: Array) -> Array:
+        if dtype == "bfloat16":  # TensorFlow would not multiply that by a float32 scalar.
+            return self.rounded(value, dtype)
         # `tf.cast` would take a Python float through float32.
         return tf.cast(value, dtype) if tf.is_tensor(value) else tf.constant(np.array(value, dtype))
 

@@ -95,7 +95,7 @@ class Tracing(Library):
     def result(self, value: Array, like: Array) -> Array:
         layout = self.describe(like)
         real = layout.as_real()
-        value = self.apply("broadcast_to", self.cast(value, real.dtype, like), real.shape)
+        value = self.apply("broadcast_to", self.copy(value, real.dtype), real.shape)
         return value if real is layout else self.apply("complex", value[..., 0], value[..., 1])
 
     def assign(self, array: Array, value: Array) -> NoReturn:

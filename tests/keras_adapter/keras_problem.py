@@ -1,0 +1,104 @@
+"""Small models and loops that work on whichever back end Keras runs on."""
+
+import keras
+import numpy as np
+import pytest
+
+import typedopt as to
+
+BACKEND = keras.backend.backend()
+# Two devices for the checks of distribution. This must precede any computation.
+if BACKEND == "jax":
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 2)
+elif BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    _devices = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], _devices)
+
+# Keras hands its variables and torch's tensors to NumPy in a way that NumPy has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+
+_rng = np.random.default_rng(0)
+X, Y = _rng.standard_normal((32, 4), np.float32), _rng.standard_normal((32, 2), np.float32)
+SHAPES = {"kernel": (4, 3), "bias": (3,)}
+
+
+def only(*backends):
+    return pytest.mark.skipif(BACKEND not in backends, reason=f"concerns {backends}")
+
+
+def numpy(value):
+    return np.array(keras.ops.convert_to_numpy(value))
+
+
+def weights(model):
+    return {each.path: numpy(each) for each in model.trainable_variables}
+
+
+def compiled(optimizer, dtype=None, **options):
+    def dense(units, name):
+        # Keras' seeds give each back end other numbers.
+        start = keras.initializers.Constant(0.5 * X[: units + 1, :units])
+        return keras.layers.Dense(units, "tanh", kernel_initializer=start, name=name, dtype=dtype)
+
+    model = keras.Sequential([keras.Input((4,)), dense(3, "hidden"), dense(2, "out")], name="net")
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def fit(model, epochs=2, **options):
+    """Train for four steps an epoch, and return the weights."""
+    model.fit(X, Y, 8, epochs, verbose=0, shuffle=False, **options)
+    return weights(model)
+
+
+def draw(seed, dtype="float32"):
+    rng = np.random.default_rng(seed)
+    return {name: rng.standard_normal(shape).astype(dtype) for name, shape in SHAPES.items()}
+
+
+def variables_of(params):
+    return [keras.Variable(np.array(v), dtype=v.dtype.name, name=k) for k, v in params.items()]
+
+
+def stepper(optimizer, variables, *, xla=False):
+    """Return a function that applies gradients as a compiled custom loop does."""
+    optimizer.build(variables)
+    apply = optimizer.apply
+    if BACKEND == "tensorflow":
+        apply = tf.function(lambda grads: optimizer.apply(grads), jit_compile=xla)
+    elif BACKEND == "jax":
+        stateless = jax.jit(optimizer.stateless_apply)
+
+        def apply(grads):
+            own = optimizer.variables
+            new = stateless([v.value for v in own], grads, [v.value for v in variables])
+            for variable, value in zip([*variables, *own], [*new[0], *new[1]], strict=True):
+                variable.assign(value)
+
+    return lambda grads: apply([keras.ops.convert_to_tensor(np.array(g)) for g in grads])
+
+
+def in_a_loop(optimizer, params, grads, **options):
+    variables = variables_of(params)
+    step = stepper(optimizer, variables, **options)
+    for each in grads:
+        step(each.values())
+    return dict(zip(params, map(numpy, variables), strict=True))
+
+
+def in_the_core(stack, params, grads):
+    state = stack.init(params)
+    for each in grads:
+        state, params = to.reference_update(stack, to.Grad(each), state, params)
+    return state, params
+
+
+def assert_close(found, expected, tolerance=2e-5):
+    assert found.keys() == expected.keys()
+    for name, leaf in expected.items():
+        wide = [np.asarray(each, np.float64) for each in (found[name], leaf)]
+        np.testing.assert_allclose(*wide, rtol=tolerance, atol=tolerance, equal_nan=False)

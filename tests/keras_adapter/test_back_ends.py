@@ -1,0 +1,26 @@
+"""Run the `check_*.py` files on each of Keras' back ends, which takes a process for each."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("backend", ["jax", "tensorflow", "torch"])
+def test_checks_pass(backend, tmp_path):
+    checks = sorted(HERE.glob("check_*.py"))
+    command = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "checks", *checks]
+    settings = {"KERAS_BACKEND": backend, "KERAS_HOME": str(tmp_path)}
+    subprocess.run(command, env=os.environ | settings, check=True, timeout=900)
+
+
+def test_without_keras_the_error_names_the_install_command():
+    program = "import sys; sys.modules['keras'] = None; import typedopt.adapters.keras"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "pip install 'typedopt[keras]'" in done.stderr
