@@ -131,6 +131,13 @@ def test_small_leaves_of_one_shape_share_a_call(convert):
         np.testing.assert_array_equal(param, before.T)
 
 
+@pytest.mark.parametrize("update", UPDATES)
+def test_a_leaf_with_no_axes_is_stacked_too(update):
+    optimizer = Calls(Algebra.on_stacks(lambda _, x: (x[:] * len(x.shape) + 1,)))
+    param = np.array(2.0)
+    assert update(optimizer, to.Grad(np.array(0.0)), optimizer.init(param), param)[1] == 3
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [(lambda _, x: x, "must return a tuple"), (lambda _, x: (x.T,), r"shape \(3, 2\) where")],

@@ -9,6 +9,7 @@ import optax
 import pytest
 import pytorch_optimizer
 import torch
+from catalog import name_of
 from side_by_side import STEPS, build, each_pair, slowed, slowing
 
 import typedopt as to
@@ -174,3 +175,22 @@ def test_optax(theirs, ours):
             return params
 
         problem.compare(build(ours, to, lr=rate), step, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [to.Muon(lr=0.1, scale="rms"), to.SOAP(lr=0.1, precondition_frequency=2), to.Adafactor()],
+    ids=name_of,
+)
+def test_the_matrix_work_traces_under_jit(optimizer):
+    problem = Problem(NEARLY_SQUARE)
+    with jax.enable_x64(True):
+        params = jax.tree.map(jax.numpy.array, problem.start)
+        state, update = optimizer.init(params), jax.jit(optimizer.update)
+
+        def step(grads, _):
+            nonlocal params, state
+            state, params = update(to.Grad(jax.tree.map(jax.numpy.array, grads)), state, params)
+            return params
+
+        problem.compare(optimizer, step, 1e-7)

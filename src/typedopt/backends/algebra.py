@@ -136,8 +136,8 @@ class Caller:
         """Return a leaf's results, given its parameter and the values of the traced arguments."""
         if not self.on_stacks:
             return self._results(like, values, ())
-        stacks = [each[None] if getattr(each, "ndim", 0) else each for each in values]
-        return [result[0] for result in self._results(like, stacks, (1,))]
+        stacks = [each if type(each) is float else each[None] for each in values]
+        return [result[0, ...] for result in self._results(like, stacks, (1,))]
 
     def many(self, like: Array, columns: Sequence[Sequence[Array]]) -> list[Array]:
         """Return stacks of results, given each argument of some leaves whose numbers are equal."""

@@ -103,7 +103,7 @@ class _Memory:
         self.scalars = owner.job.layouts[owner.clock].library
         self.cells = [*arrays, *[None] * len(owner.cells)]
         for cell, length in owner.lengths:
-            self.cells[cell] = self.scalars.full(arrays[owner.clock], (length,), "float64", 0)
+            self.cells[cell] = self.scalars.full(owner.home, (length,), "float64", 0)
         self.fetched: dict[int, list[float]] = {}
 
     def numbers(self, cell: int) -> list[float]:
@@ -214,6 +214,9 @@ class _Staged:
         cut = stages.cut(tuple(dict.fromkeys(map(_variant, job.tasks))), sharded=exchanges(job))
         self.cuts = [cut[_variant(task)] for task in job.tasks]
         self.clock = next(iter(job.tasks[-1].places.values())).array
+        # Vectors are made before a call's arrays are checked, so they cannot be made like those.
+        clock = job.layouts[self.clock]
+        self.home = clock.library.allocator(clock.new())()
         self.cells: dict[_Key, int] = {}
         self.vectors: dict[_Vector, int] = {}
         self.entries: dict[tuple[int, Buffer], tuple[_Vector, int]] = {}

@@ -201,7 +201,7 @@ def _orthogonalized(
                 gram = factors[-1] @ gram @ factors[-1]
             factors.append(gram @ (c * gram + b_one) + a_one)
         product = functools.reduce(operator.matmul, factors)
-        if start + run >= steps and s != 1:
+        if start + run >= steps and scale != "none":
             product *= s
         x = x @ product if rows > columns else product @ x
     return (algebra.reshape(x, leaves.shape),)
