@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from catalog import EVERYTHING, name_of
+from test_schedules import EXAMPLES as SCHEDULES
 
 import typedopt as to
 from typedopt.core.optimizer import reference_update
@@ -168,17 +169,27 @@ def test_a_users_state_is_a_pytree():
 @pytest.mark.parametrize(
     "lr",
     [
-        to.schedules.Warmup(to.schedules.Cosine(0.1, steps=6), steps=3),
         optax.cosine_decay_schedule(0.1, 6),
         lambda step: 0.1 / (1 + step),
         lambda _: 0.1,
     ],
 )
-def test_schedules_and_functions_see_the_traced_step(lr):
+def test_functions_see_the_traced_step(lr):
     opt = to.SGD(lr=lr)
     for update in (jax.jit(opt.update), opt.update):
         _, params = run(update, opt, jnp.zeros(()), [jnp.ones(())] * 5)
         assert params == pytest.approx(-sum(float(lr(step)) for step in range(5)), rel=1e-6)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda each: type(each).__name__)
+def test_every_schedule_is_traced_into_the_step(schedule):
+    opt, zero = to.SGD(lr=schedule), jnp.zeros(())
+
+    def step(state, _):
+        return opt.update(to.Grad(zero - 1), state, zero)
+
+    rates = jax.lax.scan(step, opt.init(zero), length=60)[1]
+    np.testing.assert_allclose(rates, [*map(schedule, range(60))], rtol=1e-5, atol=1e-7)
 
 
 def test_a_traced_rate_leaks_into_no_plan():

@@ -73,10 +73,11 @@ def _contender(make: Callable[[], object], *, xla: bool) -> Contender:
 def _stateless(jax, optimizer, variables: list, grads: list, reload: Callable[[], None]) -> Run:
     """Step as `fit` does on JAX, with the old values donated."""
     carried = [[v.value for v in each] for each in (variables, optimizer.variables)]
-    apply = jax.jit(optimizer.stateless_apply, donate_argnums=(0, 2))
+    # JAX pairs donated arguments with results in order, so the two must have the same.
+    apply = jax.jit(lambda old, g: optimizer.stateless_apply(old[1], g, old[0]), donate_argnums=0)
 
     def step() -> None:
-        carried[:] = apply(carried[1], grads, carried[0])
+        carried[:] = apply(carried, grads)
 
     def result() -> Iterator[object]:
         return map(jax.numpy.array, carried[0])

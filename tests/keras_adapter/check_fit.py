@@ -90,21 +90,34 @@ def test_callbacks_and_schedules_reach_through_wrappers():
     assert_close(fit(compiled(KerasOptimizer(stack, cosine))), expected)
 
 
-@pytest.mark.parametrize("auto", [True, False])
-def test_mixed_float16_has_one_loss_scale(auto):
-    # SGD would show a second scale, where Adam would divide it out.
-    optimizer = KerasOptimizer(to.LossScale(to.SGD(lr=0.3)))
+@pytest.fixture
+def _mixed_float16():
     keras.config.set_dtype_policy("mixed_float16")
-    try:
-        model = compiled(optimizer, auto_scale_loss=auto)
-    finally:
-        keras.config.set_dtype_policy("float32")
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.mark.usefixtures("_mixed_float16")
+@pytest.mark.parametrize("auto", [True, False])
+def test_mixed_float16_has_one_loss_scale(auto, tmp_path):
+    # SGD would show a second scale, where Adam would divide it out.
+    sgd, path = to.SGD(lr=0.2, momentum=0.5), tmp_path / "model.keras"
+    model = compiled(optimizer := KerasOptimizer(to.LossScale(sgd)), auto_scale_loss=auto)
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) == auto
     assert isinstance(optimizer.stack, to.LossScale) != auto
-    assert_close(fit(model), in_the_core(to.SGD(lr=0.3))[1], 3e-3)
+    fit(model, 1)
+    model.save(path)
     if not auto:
-        with pytest.raises(to.HyperparameterError, match="auto_scale_loss=False"):
-            model.compile(optimizer, "mse")
+        for add_a_scale in (
+            lambda: model.compile(optimizer),
+            lambda: keras.saving.load_model(path),
+        ):
+            with pytest.raises(to.HyperparameterError, match="auto_scale_loss=False"):
+                add_a_scale()
+        keras.config.set_dtype_policy("float32")
+    resumed = fit(keras.saving.load_model(path), 1)
+    keras.config.set_dtype_policy("float32")
+    assert_close(resumed, in_the_core(sgd)[1], 3e-3)
 
 
 def embedding(optimizer, **options):
@@ -205,3 +218,13 @@ def test_two_devices_give_the_numbers_of_one():
             copies = each.value.values
         first, second = map(numpy, copies)
         np.testing.assert_array_equal(first, second)
+
+
+@only("jax")
+def test_slots_are_sharded_like_their_variables():
+    layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["data", "model"]))
+    layouts[".*hidden.kernel.*"] = ("model", None)
+    with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="data").scope():
+        model = compiled(KerasOptimizer(to.ClipByNorm(ADAM, 0.1)))
+        assert_close(fit(model), in_the_core(to.ClipByNorm(ADAM, 0.1))[1])
+    assert model.optimizer.state.inner.m[0].addressable_shards[0].data.shape == (2, 3)

@@ -125,8 +125,8 @@ def _sum_squares(name: str, leaf: Array) -> float:
                 total += float(np.vecdot(runs, runs).sum(dtype=np.float64))
         if 1e-25 < total < math.inf:  # Or else some squares may not have fitted in float32.
             return total
-    parts = (flat.real, flat.imag) if np.iscomplexobj(flat) else (flat,)
-    return sum([float(np.einsum("i,i", part, part, dtype=np.float64)) for part in parts], 0.0)
+    parts: tuple[Array, ...] = (flat.real, flat.imag) if np.iscomplexobj(flat) else (flat,)
+    return sum(float(np.einsum("i,i", part, part, dtype=np.float64)) for part in parts)
 
 
 def _combine(left: Any, right: Any, *, subtract: bool, name: str = "") -> Any:

@@ -115,7 +115,7 @@ class Folding:
     def _decided(self, each: Node) -> Node:
         if each.boolean and self._is_host(each):
             return TRUE if self._holds(each, bool) else FALSE
-        return ZERO if each.op == "hyperparameter" and self._holds(each, _is_zero) else each
+        return ZERO if self._holds(each, _is_zero) else each
 
     def _on_host(self, each: Node) -> Node:
         self._host.add(each)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, SupportsFloat, TypedDict, TypeVar, Unpack, cast, final
@@ -78,7 +79,8 @@ class KerasOptimizer(base.Optimizer):
         super().__init__(rate if callable(rate) else float(rate), **options)
         self._stack, self._rates = stack, rates
         self._binding: Binding | None = None
-        self._evaluating = False
+        self._evaluating = self._restored = False
+        self._scales = self._has(to.LossScale)
         if learning_rate is not None:
             self._require_driven()
         stacks.refuse_clashes(self, stack, knows_rate=rates.driven)
@@ -149,31 +151,29 @@ class KerasOptimizer(base.Optimizer):
     def __setattr__(self, name: str, value: object) -> None:
         # This is how a `LossScaleOptimizer`, such as `compile` adds for mixed_float16, tells the
         # optimizer inside it that it will scale the loss itself.
-        if name == "loss_scale_factor" and hasattr(self, "_rates") and self._has(to.LossScale):
-            if self.built:
+        if name == "loss_scale_factor" and getattr(self, "_scales", False):
+            if self.built or self._restored:
                 raise to.HyperparameterError(
-                    "the stack's LossScale is in use, so Keras cannot add a loss scale; "
-                    "compile with auto_scale_loss=False, or make a new KerasOptimizer"
+                    "the stack's LossScale is in use, so Keras cannot add a loss scale; compile "
+                    "with auto_scale_loss=False, or load while the global dtype policy is float32"
                 )
             self._stack = stacks.rebuilt(self._stack, stacks.without_loss_scale)
-            self._rates = Rates(self._stack)
+            self._rates, self._scales = Rates(self._stack), False
         super().__setattr__(name, value)
 
     def scale_loss(self, loss: T) -> T:
         """Multiply a loss by the stack's loss scale or by `loss_scale_factor`, if there is one."""
-        if not self._has(to.LossScale):
+        if not self._scales:
             return super().scale_loss(loss)
-        state = self.state if self.built else self._initial_scales()
-        factor = keras.ops.cast(to.scale_loss(1.0, cast("Any", state)), "float32")
-        return cast("T", keras.ops.multiply(loss, factor))
+        return cast("T", keras.ops.multiply(loss, self._scale()))
 
-    def _initial_scales(self) -> object:
-        """Return a state with the scales that a loop uses before its first update builds."""
-        stack: to.Optimizer = to.SGD()
-        for layer in layers(self._stack):
-            if isinstance(layer, to.LossScale):
-                stack = to.LossScale(stack, layer.initial_scale)
-        return stack.init(0.0)
+    @_uncompiled
+    def _scale(self) -> Array:
+        if self._binding:
+            return keras.ops.cast(to.scale_loss(1.0, self._binding.state()), "float32")
+        # A custom loop scales its first loss before its first update builds the optimizer.
+        scales = [each for each in layers(self._stack) if isinstance(each, to.LossScale)]
+        return math.prod(each.initial_scale for each in scales)
 
     # The step. Keras' hook for one variable cannot serve a rule that reduces over all of them.
 
@@ -264,7 +264,10 @@ class KerasOptimizer(base.Optimizer):
         """Return the optimizer that `get_config` described."""
         known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
         options = {k: v for k, v in config.items() if k not in ("format", "schedules")}
-        return super().from_config(options | {"stack": configs.restore(config, known)}, known)
+        new = super().from_config(options | {"stack": configs.restore(config, known)}, known)
+        # A file does not record `auto_scale_loss`, and without its LossScale the state is skipped.
+        new._restored = True  # noqa: SLF001
+        return new
 
 
 keras.saving.register_keras_serializable("typedopt")(KerasOptimizer)
