@@ -3,7 +3,7 @@
 PYTHON ?= python3
 ARGS ?=
 
-.PHONY: demo test test-quick test-cuda lint bench bench-cuda
+.PHONY: demo test test-quick test-cuda test-install lint docs bench bench-cuda
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py $(ARGS)
@@ -22,6 +22,12 @@ lint: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy --strict
+
+test-install:
+	PYTHON=$(PYTHON) .ci/check-install wheel oldest
+
+docs: .venv-docs/installed
+	.venv-docs/bin/mkdocs build
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -1,0 +1,23 @@
+site_name: typedopt
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+theme:
+  name: readthedocs
+  highlightjs: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - Using it: [loops.md, optimizers.md, wrappers.md, schedules.md, sparse.md, precision.md, checkpoints.md, types.md]
+  - Frameworks and devices: [torch.md, keras.md, jax.md, onnx.md, embedding.md, cuda.md, migrating.md]
+  - Inside: [writing-optimizers.md, speed.md, architecture.md]
+  - api.md
