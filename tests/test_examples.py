@@ -14,6 +14,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 # A script needs an entry only if it is slow with its defaults.
 QUICK_ARGUMENTS = {
     "digits.py": ["--steps", "20", "--optimizer", "lion"],
+    "torch_convnet.py": ["--epochs", "1"],
+    "torch_finetune.py": ["--steps", "2", "--blocks", "1"],
     "low_precision.py": ["--steps", "3"],
 }
 

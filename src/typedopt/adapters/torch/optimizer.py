@@ -182,9 +182,9 @@ class TorchOptimizer(torch.optim.Optimizer):
             or _POST_HOOKS
             or profiler._is_profiler_enabled  # noqa: SLF001
         ) and type(self).step is TorchOptimizer.step:  # A subclass's own has the wrapper.
-            arguments = () if closure is None else (closure,)
+            arguments = (self,) if closure is None else (self, closure)
             keywords = {} if weight is None else {"weight": weight}
-            return cast("T | None", _observed_step(self, *arguments, **keywords))
+            return cast("T | None", _observed_step(self, arguments, keywords))
         return _step(self, closure, weight=weight)
 
     step.hooked = True  # type: ignore[attr-defined]
@@ -278,4 +278,13 @@ def _step(
     return loss
 
 
-_observed_step: Callable[..., object] = torch.optim.Optimizer.profile_hook_step(_step)
+def _observed_step(self: TorchOptimizer, args: Any, kwargs: Any) -> object:
+    """Do as torch's wrapper of `step` does, but record nothing unless a profiler is running."""
+    if profiler._is_profiler_enabled:  # noqa: SLF001
+        return torch.optim.Optimizer.profile_hook_step(_step)(*args, **kwargs)
+    for hook in (*_PRE_HOOKS.values(), *self._optimizer_step_pre_hooks.values()):
+        args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+    loss = _step(*args, **kwargs)
+    for hook in (*self._optimizer_step_post_hooks.values(), *_POST_HOOKS.values()):
+        hook(self, args, kwargs)
+    return loss

@@ -1,0 +1,246 @@
+"""What each of two processes does for test_torch_distributed.py. It saves every result."""
+
+import datetime
+import functools
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch_runs import batch, by_kind, through_a_file, train
+
+import typedopt as to
+from typedopt.adapters.torch import TorchOptimizer
+
+ELEMENTWISE = to.Lookahead(to.Accumulate(to.AdamW(lr=0.05), 2), sync_period=2)
+GLOBAL = to.MovingAverage(
+    to.SkipNonFinite(to.ClipByGlobalNorm(to.NIGT(lr=1, gamma=0.1), 0.1)), average_decay=0.5
+)
+STACKS = {"elementwise": ELEMENTWISE, "global": GLOBAL, "prodigy": to.Prodigy(d0=1e-2)}
+BEFORE, AFTER = range(5), range(5, 10)
+
+
+def network():
+    """Seven rows split unevenly, and one row leaves a shard empty."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 1)).double()
+
+
+def share_of_loss(model, number):
+    inputs = batch(number)
+    if dist.is_initialized():
+        inputs = inputs.chunk(dist.get_world_size())[dist.get_rank()]
+    return (model(inputs) - inputs[:, :1].sin()).square().mean()
+
+
+def fit(model, optimizer, steps):
+    return train(model, optimizer, steps, loss=share_of_loss)
+
+
+def start(model, stack):
+    return model, TorchOptimizer(by_kind(model, weight_decay=0.05), stack)
+
+
+def whole(model):
+    params = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+    return [param.detach().clone() for param in params]
+
+
+def poisoned(model, optimizer):
+    """Make one element of one shard infinite in the third step."""
+
+    def poison(*_):
+        grad = model[0].weight.grad
+        if next(calls) == 2 and (not dist.is_initialized() or dist.get_rank() == 1):
+            (grad.to_local() if isinstance(grad, DTensor) else grad)[-1, 0] = torch.inf
+
+    calls = iter(range(99))
+    optimizer.register_step_pre_hook(poison)
+    return whole(fit(model, optimizer, BEFORE)), optimizer.stack_state.step
+
+
+def evaluated(model, optimizer):
+    fit(model, optimizer, BEFORE)
+    with torch.no_grad():
+        model(batch(0))
+        with optimizer.eval_params():
+            outputs = model(batch(0))
+    return outputs, whole(fit(model, optimizer, AFTER))
+
+
+def save(model, optimizer, folder, **options):
+    states = get_state_dict(model, optimizer, options=StateDictOptions(**options))
+    dcp.save(dict(zip(["model", "optimizer"], states, strict=True)), checkpoint_id=folder)
+
+
+def load(model, optimizer, folder, **options):
+    options = StateDictOptions(**options)
+    weights, state = get_state_dict(model, optimizer, options=options)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+    set_state_dict(
+        model, optimizer, model_state_dict=weights, optim_state_dict=state, options=options
+    )
+    return model, optimizer
+
+
+def sharded(shape=(2,)):
+    model = network()
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def zero(stack):
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # noqa: PLC0415 - It warns.
+
+    model = nn.parallel.DistributedDataParallel(network())
+    groups = [group | {"params": [p for _, p in group["params"]]} for group in by_kind(model)]
+    groups[1]["weight_decay"] = 0.05
+    local = functools.partial(TorchOptimizer, optimizer=stack)
+    return model, ZeroRedundancyOptimizer(groups, local)
+
+
+def zero_resumed():
+    model, optimizer = zero(ELEMENTWISE)
+    fit(model, optimizer, BEFORE)
+    for rank in range(2):
+        optimizer.consolidate_state_dict(to=rank)
+        if rank == dist.get_rank():
+            saved = through_a_file(optimizer.state_dict())
+    resumed = zero(ELEMENTWISE)
+    resumed[0].load_state_dict(model.state_dict())
+    resumed[1].load_state_dict(saved)
+    return whole(fit(*resumed, AFTER))
+
+
+def flattened(stack, **options):
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), **options)
+    fit(model, TorchOptimizer(model.named_parameters(), stack), BEFORE)
+    with FullyShardedDataParallel.summon_full_params(model):
+        return whole(model)
+
+
+def reshard(folder, **options):
+    run = start(sharded(), GLOBAL)
+    fit(*run, BEFORE)
+    save(*run, folder / f"two{len(options)}", **options)
+    resumed = load(*start(sharded(), GLOBAL), folder / f"one{len(options)}", **options)
+    return whole(fit(*resumed, AFTER))
+
+
+def from_full_state(folder):
+    weights, state = torch.load(folder / "full.pt")
+    model, optimizer = start(sharded(), GLOBAL)
+    for name, param in model.named_parameters():
+        param.detach().copy_(distribute_tensor(weights[name], param.device_mesh, param.placements))
+    optimizer.load_state_dict(state)
+    return whole(fit(model, optimizer, AFTER))
+
+
+def spread(values, *placements):
+    return distribute_tensor(values, init_device_mesh("cpu", (2,)), placements)
+
+
+def core(stack, place=lambda values, _: values):
+    """Pure steps on a bfloat16 matrix sharded by columns, a replicated one, and a plain vector."""
+    torch.manual_seed(0)
+    tree = {
+        "columns": place(torch.randn(4, 5).bfloat16(), Shard(1)),
+        "copies": place(torch.randn(3, 3), Replicate()),
+        "plain": torch.randn(5),
+    }
+    state, params = stack.init(tree), tree
+    for _ in range(2):
+        state, params = stack.update(to.Grad(tree), state, params)
+    return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in params.items()}
+
+
+def with_gradient(grad, stack=GLOBAL):
+    param = spread(torch.ones(2, 2), Shard(0))
+    state = stack.init(param)
+    stack.update_inplace(to.Grad(spread(torch.ones(2, 2), Shard(0))), state, param)
+    stack.update_inplace(to.Grad(grad), state, param)
+
+
+def stale_graph():
+    param = nn.Parameter(spread(torch.ones(2), Shard(0)))
+    loss, param.grad = (param * param).sum(), torch.ones_like(param)
+    TorchOptimizer([param], to.SGD()).step()
+    loss.backward()
+
+
+def largest():
+    found = []
+    for values in ([1.0, 3], [torch.nan, 1], [1, torch.nan]):
+        tensor = spread(torch.tensor(values).double(), Shard(0))
+        vector = tensor.to_local().numpy()
+        to.backends.libraries.describe(tensor).spread.shard.reduce(vector, maximum=True)
+        found.append(vector.item())
+    return found
+
+
+def jobs(folder):
+    def run(model, stack):
+        return whole(fit(*start(model, stack), range(10)))
+
+    def partial():
+        mesh = init_device_mesh("cpu", (2,))
+        with_gradient(DTensor.from_local(torch.ones(2, 2), mesh, [Partial()]))
+
+    return {
+        "ddp": lambda: run(nn.parallel.DistributedDataParallel(network()), GLOBAL),
+        "zero": zero_resumed,
+        "zero clipping": lambda: zero(GLOBAL),
+        "zero patterns": lambda: zero(to.AdamW(exclude_from_weight_decay=["bias"])),
+        **{name: lambda stack=stack: run(sharded(), stack) for name, stack in STACKS.items()},
+        "hybrid": lambda: run(sharded((1, 2)), GLOBAL),
+        "copies": lambda: run(sharded((2, 1)), GLOBAL),
+        "poisoned": lambda: poisoned(*start(sharded(), GLOBAL)),
+        "evaluated": lambda: evaluated(*start(sharded(), GLOBAL)),
+        "reshard0": lambda: reshard(folder),
+        "reshard1": lambda: reshard(folder, flatten_optimizer_state_dict=True),
+        "full state": lambda: from_full_state(folder),
+        "muon": lambda: run(sharded(), to.Muon()),
+        "adafactor": lambda: run(sharded(), to.Adafactor()),
+        "fsdp1": lambda: flattened(ELEMENTWISE, use_orig_params=True),
+        "fsdp1 norms": lambda: flattened(to.LAMB(), use_orig_params=True),
+        "fsdp1 shapes": lambda: flattened(to.Muon(), use_orig_params=True),
+        "fsdp1 names": lambda: flattened(to.AdamW(exclude_from_weight_decay=["bias"])),
+        "core": lambda: core(CORE, spread),
+        "partial": partial,
+        "other placement": lambda: with_gradient(spread(torch.ones(2, 2), Shard(1))),
+        "plain gradient": lambda: with_gradient(torch.ones(2, 2)),
+        "stale graph": stale_graph,
+        "largest": largest,
+    }
+
+
+CORE = to.ClipByGlobalNorm(to.MultiOptimizer({"copies": to.Muon(lr=0.1)}, to.LAMB(lr=0.1)))
+
+
+def main(folder, rank):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, 2, rank)
+    results = {}
+    for name, job in jobs(folder).items():
+        try:
+            results[name] = job()
+        except Exception:
+            results[name] = traceback.format_exc()
+    torch.save(results, folder / f"rank{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
