@@ -232,11 +232,6 @@ class Library(abc.ABC):
         """Compute some arrays if a scalar condition holds. Otherwise any values will do."""
         return compute() if test else None
 
-    def may_share(self, a: Array, b: Array) -> bool:
-        """Tell whether an array starts within another's memory."""
-        low, high = self.describe(b).span
-        return low <= self.address(a) - self.address(b) < high
-
     def rounded(self, array: Array, dtype: str) -> Array:
         """Round float32 values to the nearest that a 16-bit dtype has."""
         return self.cast(self.cast(array, dtype, array), "float32", array)

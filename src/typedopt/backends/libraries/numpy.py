@@ -63,9 +63,6 @@ class NumPy(Library):
             return np.max(args[0], initial=-np.inf)
         return getattr(np.linalg if "." in op else np, op.removeprefix("linalg."))(*args)
 
-    def may_share(self, a: Array, b: Array) -> bool:
-        return np.may_share_memory(a, b)
-
     def cast(self, value: Array, dtype: str, like: Array) -> Array:
         return np.asarray(value, dtype)
 
