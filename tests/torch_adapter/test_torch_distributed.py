@@ -106,6 +106,7 @@ def test_a_maximum_over_shards_keeps_a_nan(folder):
     ("job", "message"),
     [
         ("zero clipping", "each rank sees only some parameters"),
+        ("zero evaluation", "evaluation point of only some"),
         ("zero patterns", "ZeroRedundancyOptimizer drops them"),
         ("muon", "is sharded, but its optimizer works on whole matrices"),
         ("adafactor", "is sharded, but its optimizer works on whole matrices"),

@@ -199,6 +199,7 @@ def jobs(folder):
         "ddp": lambda: run(nn.parallel.DistributedDataParallel(network()), GLOBAL),
         "zero": zero_resumed,
         "zero clipping": lambda: zero(GLOBAL),
+        "zero evaluation": lambda: zero(ELEMENTWISE)[1].optim.eval_params().__enter__(),
         "zero patterns": lambda: zero(to.AdamW(exclude_from_weight_decay=["bias"])),
         **{name: lambda stack=stack: run(sharded(), stack) for name, stack in STACKS.items()},
         "hybrid": lambda: run(sharded((1, 2)), GLOBAL),

@@ -193,6 +193,11 @@ class TorchOptimizer(torch.optim.Optimizer):
     def eval_params(self) -> Iterator[None]:
         """Put the point to evaluate or ship in the parameters, and afterwards restore them."""
         driver = self._driver
+        if driver.partial:
+            raise TreeError(
+                "under ZeroRedundancyOptimizer each rank has the evaluation point of only some "
+                "parameters; shard with fully_shard instead"
+            )
         if driver.evaluating:
             yield
             return
