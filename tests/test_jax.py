@@ -192,6 +192,21 @@ def test_every_schedule_is_traced_into_the_step(schedule):
     np.testing.assert_allclose(rates, [*map(schedule, range(60))], rtol=1e-5, atol=1e-7)
 
 
+def test_a_state_that_jit_closes_over_has_a_real_step():
+    opt, params = to.SGD(lr=lambda step: 0.5 if step < 3 else 0.1), jnp.ones(())
+    state = opt.init(params)
+    assert jax.jit(lambda g: opt.update(to.Grad(g), state, params)[1])(params) == 0.5
+
+
+def test_results_share_no_buffer_so_all_can_be_donated():
+    opt = to.MovingAverage(to.MultiOptimizer({"b": to.Frozen()}, to.Adam()), 0.0)
+    params = {name: jnp.ones(2) for name in "abc"}
+    state = opt.init(params)
+    new = opt.update(to.Grad(params | {"c": None}), state, params)
+    buffers = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves((state, params, new))]
+    assert len(set(buffers)) == len(buffers)
+
+
 def test_a_traced_rate_leaks_into_no_plan():
     def step(lr, params):
         opt = to.SGD(lr=lambda _: lr)

@@ -136,8 +136,8 @@ class Stack:
         values = values.copy()
         for index, (layer, field, schedule) in self.scheduled.items():
             if index in used:
-                clock = clocks[layer]
-                if type(clock) is np.ndarray or not is_traced(clock):
+                clock: Array = clocks[layer]
+                if type(clock) is np.ndarray or not is_traced(clock := known(clock)):
                     step = int(clock[STEP])
                     value = schedule(step)
                 else:
