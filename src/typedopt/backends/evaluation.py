@@ -18,6 +18,14 @@ def clock_in(job: Job) -> int:
     return next(iter(job.tasks[-1].places.values())).array
 
 
+def _cast(library: Library, value: Array, dtype: str, like: Array) -> Array:
+    """Convert a value that may be another library's, as a scalar is in a tree that mixes them."""
+    owner = library_of(value)
+    if owner and owner.home not in (NUMPY, library):
+        value = owner.to_numpy(value)
+    return library.cast(value, dtype, like)
+
+
 def _dither(library: Library, value: Array, noise: Array) -> Array:
     """Choose between the two nearest bfloat16 values without looking at any bits."""
     where = functools.partial(library.apply, "where")
@@ -54,7 +62,7 @@ class Evaluation:
                 index, entry = task.places[buffer]
                 if entry is None:
                     like, library = self.arrays[index], self.job.layouts[index].library
-                    whole[index] = library.result(library.cast(value, buffer.dtype, like), like)
+                    whole[index] = library.result(_cast(library, value, buffer.dtype, like), like)
                 else:
                     entries.setdefault(index, {})[entry] = value
         for index, changed in entries.items():
@@ -66,10 +74,7 @@ class Evaluation:
 
     def scalar(self, value: Array, dtype: str = "float64") -> Array:
         """Convert a value to a scalar of the step."""
-        library = library_of(value)
-        if library and library.home not in (NUMPY, self.scalars):
-            value = library.to_numpy(value)
-        return self.scalars.cast(value, dtype, self.home)
+        return _cast(self.scalars, value, dtype, self.home)
 
     def evaluate(self, number: int, roots: list[Node]) -> list[Array]:
         """Return the values of some nodes for the task with this number."""
@@ -100,7 +105,7 @@ class Evaluation:
         assert task.param is not None
         like, library = self.arrays[task.param], self.job.layouts[task.param].library
         args = [
-            library.cast(value, "bool" if arg.boolean else task.variant.dtype, like)
+            _cast(library, value, "bool" if arg.boolean else task.variant.dtype, like)
             for arg, value in zip(each.args, args, strict=True)
         ]
         if each.op in precision.ROUNDINGS:
