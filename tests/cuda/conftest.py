@@ -69,10 +69,10 @@ def fake(machine):
     return Gpu(sys.modules["cupy"].zeros(()))
 
 
-def _on_gpu_or(*stand_ins):
+def _on_gpu_or(*stand_ins, libraries=("torch", "cupy")):
     """Make a fixture for a device on which only the CUDA back end may take a step."""
 
-    @pytest.fixture(params=["torch", "cupy"] if HAS_GPU else stand_ins)
+    @pytest.fixture(params=libraries if HAS_GPU else stand_ins)
     def fixture(request, monkeypatch):
         reaches = cuda.reaches
 
@@ -98,3 +98,4 @@ def _on_gpu_or(*stand_ins):
 gpu = _on_gpu_or("simulated", "retargeted", "fake_torch")
 fast_gpu = _on_gpu_or("retargeted")  # For many elements.
 interpreted_gpu = _on_gpu_or("simulated")  # For many kernels.
+torch_gpu = _on_gpu_or("fake_torch", libraries=["torch"])

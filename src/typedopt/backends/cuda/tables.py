@@ -135,7 +135,6 @@ class Tables:
             records.LENGTH: size,
             records.PARTIALS: partials,
             records.TERMS: self._terms + 8 * number * len(self._program.totals),
-            HEADER + Cell.HYPERPARAMETERS: self._values,
             HEADER + Cell.TOTALS: self._totals,
             HEADER + Cell.RESULTS: results,
             HEADER + Cell.SIZE: size,
@@ -145,7 +144,9 @@ class Tables:
         self._set(header, fields)
         owners += [header] * chunks
         for cell, array, offset in self._wiring.links(task, part.kernel):
-            if array != HYPERPARAMETERS:
+            if array == HYPERPARAMETERS:  # The image has its own copy of them.
+                self._set(header, {HEADER + cell: self._values + offset})
+            else:
                 self._link(header + 8 * (HEADER + cell), array, offset)
         leaf = _Leaf(task, part, header, chunks, partials, results)
         entries = self._add_sparse(leaf) if task.sparse else None
