@@ -14,6 +14,11 @@ from typedopt.core.sparse import RowsLeaf
 HAS_GPU = torch.cuda.is_available()
 
 
+def pytest_report_header():
+    where = torch.cuda.get_device_name() if HAS_GPU else "stand-ins, since torch sees no GPU"
+    return f"CUDA steps run on {where} (torch {torch.__version__})"
+
+
 class _NeedsExtra(pytest.Module):
     def collect(self):
         pytest.importorskip("typedopt.stubs.cuda", reason="needs the cuda extra: make test-cuda")

@@ -1,5 +1,6 @@
 """What a step asks of the driver and of the array library, seen through their stand-ins."""
 
+import importlib.metadata
 import sys
 from types import SimpleNamespace
 
@@ -88,13 +89,16 @@ def test_leaves_on_several_devices_take_the_array_back_end(machine, fake):
     assert_close(fake.get(got), train(STACK, random(SHAPES), [random(SHAPES, 1)]), 1e-5)
 
 
-@pytest.mark.parametrize("lacking", ["extra", "capability"])
+@pytest.mark.parametrize("lacking", ["extra", "release", "capability"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
 def test_without_kernels_the_array_back_end_serves(machine, fake, monkeypatch, lacking, dtype):
     monkeypatch.setattr(cuda, "_has_kernels", cuda._has_kernels.__wrapped__)
     monkeypatch.setattr(device, "device_at", device.Device)
     if lacking == "extra":
         monkeypatch.setitem(sys.modules, "typedopt.stubs.cuda", None)
+    elif lacking == "release":
+        monkeypatch.delitem(sys.modules, "typedopt.stubs.cuda")
+        monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.19.1")
     else:
         monkeypatch.setattr(device, "_OLDEST_CAPABILITY", (8, 6))
     shapes = [(4, 2), (0,), (3,)]

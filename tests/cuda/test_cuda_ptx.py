@@ -63,10 +63,17 @@ def in_loops(code):
     return "".join(piece for number, piece in enumerate(pieces) if returns_to(number))
 
 
+@functools.cache
+def has_assembler():
+    """One from before CUDA 13 cannot read this version of PTX."""
+    version = shutil.which("ptxas") and subprocess.check_output(["ptxas", "--version"], text=True)
+    return bool(version) and int(re.search(r"release (\d+)", version)[1]) >= 13
+
+
 def assemble(source, capability, folder):
     code, arch = ptx(source, capability), "sm_{}{}".format(*capability)
     assert f".target {arch}" in code
-    if shutil.which("ptxas"):
+    if has_assembler():
         (folder / "kernel.ptx").write_text(code)
         command = ["ptxas", "--verbose", f"--gpu-name={arch}", "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)

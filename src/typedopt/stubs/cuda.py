@@ -11,6 +11,10 @@ from cuda.bindings import driver
 
 __all__ = ["TOOLCHAIN", "driver", "lower", "register_model", "to_ptx"]
 
+# `lower` uses private functions, and another package may have brought another release.
+if not importlib.metadata.version("numba-cuda").startswith("0.30."):
+    raise ImportError("the kernels need numba-cuda 0.30; install typedopt's cuda extra")
+
 TOOLCHAIN = repr(
     [importlib.metadata.version(name) for name in ("numba-cuda", "numba", "llvmlite")]
     + [each.version for each in importlib.metadata.distributions(name="nvidia-nvvm")]
