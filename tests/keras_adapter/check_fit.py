@@ -120,6 +120,53 @@ def test_mixed_float16_has_one_loss_scale(auto, tmp_path):
     assert_close(resumed, in_the_core(sgd)[1], 3e-3)
 
 
+@pytest.mark.usefixtures("_mixed_float16")
+def test_keras_loss_scale_survives_loading_under_the_default_policy(tmp_path):
+    model = compiled(KerasOptimizer(to.Lookahead(to.SGD(lr=0.2, momentum=0.5), 3)))
+    fit(model, 1)
+    model.optimizer.dynamic_scale.assign(64.0)
+    keras.config.set_dtype_policy("float32")
+    loaded = model
+    for _ in range(2):  # The second file has the scale in its stack.
+        loaded.save(tmp_path / "model.keras")
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+        state = loaded.optimizer.state
+        assert (state.step, state.inner.step, state.scale, float(state.streak)) == (4, 4, 64, 4)
+    assert_close(fit(loaded, 1), fit(model, 1), 1e-4)
+
+
+@pytest.mark.usefixtures("_mixed_float16")
+def test_a_scale_that_cannot_be_replaced_keeps_the_state_and_refuses_to_train(tmp_path):
+    fit(model := compiled(KerasOptimizer(ADAM, clipnorm=1.0)), 1)
+    model.save(tmp_path / "model.keras")
+    keras.config.set_dtype_policy("float32")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.optimizer.state.step == 4
+    with pytest.raises(Exception, match="global dtype policy is mixed_float16"):
+        fit(loaded, 1)
+
+
+def test_weights_that_are_set_after_building_are_the_start():
+    model = compiled(KerasOptimizer(DEEP))
+    start, pretrained = weights(model), model.get_weights()
+    model.set_weights([each + 1 for each in pretrained])
+    model.optimizer.build(model.trainable_variables)
+    model.set_weights(pretrained)
+    with model.optimizer.eval_params():
+        assert_close(weights(model), start, 0)
+    state, params = in_the_core(DEEP)
+    assert_close(fit(model), params)
+    with model.optimizer.eval_params():
+        assert_close(weights(model), DEEP.eval_params(state, params))
+
+
+def test_a_point_that_was_kept_is_not_moved_again():
+    model = compiled(KerasOptimizer(stack := to.ScheduleFreeAdamW(lr=0.05)))
+    fit(model, callbacks=[UseEvalParams(keep=True)])
+    with model.optimizer.eval_params():
+        assert_close(weights(model), stack.eval_params(*in_the_core(stack)))
+
+
 def embedding(optimizer, **options):
     start = keras.initializers.RandomNormal(seed=0)
     model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(5, 2, start)])

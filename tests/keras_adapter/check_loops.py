@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from catalog import EVERYTHING, name_of
 from keras_problem import (
+    SHAPES,
     assert_close,
     draw,
     in_a_loop,
@@ -243,6 +244,15 @@ def test_a_tensorflow_loop_may_build_inside_its_graph_and_use_checkpoints(tmp_pa
 def test_clashing_options_are_refused(stack, options, reason):
     with pytest.raises(to.HyperparameterError, match=reason):
         KerasOptimizer(stack, **options).build([keras.Variable(1.0, dtype="bfloat16", name="w")])
+
+
+def test_keras_exclusions_serve_its_own_decay_only():
+    with pytest.raises(to.HyperparameterError, match="do not reach the decay in the stack"):
+        KerasOptimizer(to.AdamW()).exclude_from_weight_decay(var_names=["bias"])
+    optimizer = KerasOptimizer(to.SGD(lr=0.1), weight_decay=1.0)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    ones = dict.fromkeys(SHAPES, np.float32(1))
+    assert_close(in_a_loop(optimizer, ones, [ones]), {"kernel": 0.8, "bias": 0.9})
 
 
 def test_one_of_keras_own_is_no_stack():

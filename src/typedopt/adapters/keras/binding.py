@@ -15,7 +15,7 @@ from typedopt.core import trees
 from typedopt.core.model import survey
 from typedopt.core.optimizer import Optimizer
 from typedopt.core.slots import Slot
-from typedopt.core.state import AnyState, clock_of, residual_of, split, state_layers
+from typedopt.core.state import STEP, AnyState, clock_of, residual_of, split, state_layers
 from typedopt.core.template import template_of
 from typedopt.stubs.keras import Variable, keras
 
@@ -64,6 +64,8 @@ class Binding:
         ]
         self.template = template_of(optimizer, survey(self.tree(stand_ins)))
         self.slots: dict[int, Variable] = {}
+        self._copies: list[tuple[Slot, Slot]] = []
+        self._begun = False
         self._every: list[Variable] = []
         self._tensors: list[Array] = []
         self._trees: tuple[AnyState, Tree] | None = None
@@ -84,11 +86,44 @@ class Binding:
                 slot.shape, _initializer(slot, owner), dtype, layout=layout, name=name
             )
         self._every = [*(v for v in self.variables if v is not None), *self.slots.values()]
+        self._copies = [
+            (slot, clock_of(layer))
+            for layer in state_layers(self.template.state)
+            for slot in trees.flatten(split(layer)[0]).leaves
+            if slot and slot.fill is None
+        ]
+
+    def step(self, clock: Slot) -> Array:
+        """Return the number of updates that one of the state's layers has applied."""
+        return tensors.read(self.slots[clock.position])[STEP]
+
+    def _current_copies(self) -> dict[int, Array]:
+        """Return the slots that start as copies of their variables, by position.
+
+        Until the first update they follow the variables, since Keras also builds an optimizer to
+        evaluate or load a model, whose weights may be set afterwards.
+        """
+        copies = {}
+        for slot, clock in self._copies:
+            kept, owner = self.slots[slot.position], self.variables[cast("int", slot.leaf)]
+            start = keras.ops.cast(tensors.read(owner), kept.dtype)
+            copies[slot.position] = keras.ops.where(
+                self.step(clock) == 0, start, tensors.read(kept)
+            )
+        return copies
 
     def state(self) -> AnyState:
         """Return the state, made of the variables' current values."""
-        slots = map(self.slots.get, range(len(self.template.flat.leaves)))
-        return self.template.filled(None if v is None else tensors.read(v) for v in slots)
+        return self.stored({} if self._begun else self._current_copies())
+
+    def stored(self, instead: dict[int, Array]) -> AnyState:
+        """Return the state with some leaves replaced, without reading the model's variables."""
+        values = {at: tensors.read(variable) for at, variable in self.slots.items()} | instead
+        return self.template.filled(map(values.get, range(len(self.template.flat.leaves))))
+
+    def loaded(self) -> None:
+        """Take note that the state's variables were overwritten."""
+        self._begun = False
 
     def params(self) -> Tree:
         """Return the parameters, made of the variables' current values."""
@@ -96,9 +131,13 @@ class Binding:
 
     def live(self) -> tuple[AnyState, Tree]:
         """Return the state and the parameters, as the torch tensors inside the variables."""
+        if not self._begun:
+            self._begun = all(self.step(clock) > 0 for _, clock in self._copies)
+            for position, value in self._current_copies().items():
+                self.slots[position].assign(value)
         current = list(map(_TENSOR, self._every))
         if self._trees is None or not all(map(operator.is_, current, self._tensors)):
-            self._trees, self._tensors = (self.state(), self.params()), current
+            self._trees, self._tensors = (self.stored({}), self.params()), current
         return self._trees
 
     def changes(self, state: AnyState, params: Tree) -> Iterator[tuple[Variable, Array]]:
@@ -108,6 +147,12 @@ class Binding:
             yield variable, leaves[position]
         for variable, leaf in self.trained():
             yield variable, params[leaf]
+
+    def under_loss_scale(self, saved: Sequence[Array], scale: Array, streak: Array) -> list[Array]:
+        """Add an outermost `LossScale` to values that were saved without one."""
+        residuals = list(filter(None, trees.flatten(residual_of(self.template.state)).leaves))
+        end = 1 + len(residuals)  # It takes over the residuals, and counts as its inner layer does.
+        return [*saved[:end], scale, streak, *saved[:1], *saved[end:]]
 
     def trained(self) -> list[tuple[Variable, int]]:
         """List the variables that are not frozen, with their positions."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, SupportsFloat, TypedDict, TypeVar, Unpack, cast, final
 
@@ -15,12 +16,15 @@ from typedopt.adapters.keras.binding import Binding, Tree
 from typedopt.adapters.keras.rates import Rates
 from typedopt.backends.libraries import Array, Layout, describe
 from typedopt.core.stack import layers
-from typedopt.core.state import STEP, clock_of, state_layers
+from typedopt.core.state import clock_of, state_layers
 from typedopt.stubs import keras as base
 from typedopt.stubs.keras import LearningRateSchedule, Variable, keras
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
+
+# A `LossScaleOptimizer` saves its count, rate, streak and scale before its inner one's variables.
+_SCALER_VARIABLES = 4
 
 
 class BaseOptions(TypedDict, total=False):
@@ -80,6 +84,9 @@ class KerasOptimizer(base.Optimizer):
         self._stack, self._rates = stack, rates
         self._binding: Binding | None = None
         self._evaluating = self._restored = False
+        self._kept_at: int | None = None  # The step at which the variables took the point for good.
+        # Whether a `LossScaleOptimizer` is around this one, and whether loading has left one out.
+        self._keras_scales = self._lost_scale = False
         self._scales = self._has(to.LossScale)
         if learning_rate is not None:
             self._require_driven()
@@ -117,6 +124,17 @@ class KerasOptimizer(base.Optimizer):
             self._binding, self._keep_rows = binding, self._has(to.LazyRows)
             self._slots = list(binding.slots.values())  # Where `tf.train.Checkpoint` finds them.
 
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
+    ) -> None:
+        """Exclude variables from Keras' `weight_decay` option. The stack has its own list."""
+        if any(getattr(layer, "weight_decay", False) for layer in layers(self._stack)):
+            raise to.HyperparameterError(
+                "Keras' exclusions do not reach the decay in the stack; "
+                "give that optimizer `exclude_from_weight_decay=[patterns]` instead"
+            )
+        super().exclude_from_weight_decay(var_list, var_names)
+
     # The learning rate.
 
     @property
@@ -127,8 +145,7 @@ class KerasOptimizer(base.Optimizer):
             step = 0
             if self._binding:
                 layer = list(state_layers(self._binding.template.state))[schedule.layer]
-                clock = self._binding.slots[clock_of(layer).position]
-                step = tensors.number(tensors.read(clock)[STEP])
+                step = tensors.number(self._binding.step(clock_of(layer)))
             if isinstance(step, int | float):  # In a trace, only Keras asks, and needs no answer.
                 return cast("SupportsFloat", keras.ops.cast(schedule.value(int(step)), "float32"))
         return super().learning_rate
@@ -151,18 +168,35 @@ class KerasOptimizer(base.Optimizer):
     def __setattr__(self, name: str, value: object) -> None:
         # This is how a `LossScaleOptimizer`, such as `compile` adds for mixed_float16, tells the
         # optimizer inside it that it will scale the loss itself.
-        if name == "loss_scale_factor" and getattr(self, "_scales", False):
-            if self.built or self._restored:
+        if name == "loss_scale_factor" and hasattr(self, "_scales"):
+            if self._scales and (self.built or (self._restored and not self._lost_scale)):
                 raise to.HyperparameterError(
                     "the stack's LossScale is in use, so Keras cannot add a loss scale; compile "
                     "with auto_scale_loss=False, or load while the global dtype policy is float32"
                 )
-            self._stack = stacks.rebuilt(self._stack, stacks.without_loss_scale)
-            self._rates, self._scales = Rates(self._stack), False
+            self._use(stacks.rebuilt(self._stack, stacks.without_loss_scale))
+            self._keras_scales, self._lost_scale = value is None, False
         super().__setattr__(name, value)
+
+    def _use(self, stack: to.Optimizer) -> None:
+        self._stack, self._rates = stack, Rates(stack)
+        self._scales = self._has(to.LossScale)
+
+    def _replace_lost_scale(self) -> None:
+        """Stand in for the `LossScaleOptimizer` that `compile` added, until it adds one again."""
+        self._lost_scale = True
+        scaled = to.LossScale(self._stack, min_scale=sys.float_info.min)
+        with contextlib.suppress(to.HyperparameterError):  # Then `scale_loss` refuses to train.
+            stacks.refuse_clashes(self, scaled, knows_rate=self._rates.driven)
+            self._use(scaled)
 
     def scale_loss(self, loss: T) -> T:
         """Multiply a loss by the stack's loss scale or by `loss_scale_factor`, if there is one."""
+        if self._lost_scale and not self._scales:
+            raise to.HyperparameterError(
+                "this optimizer was saved inside a LossScaleOptimizer, which Keras has left out; "
+                "to train on, load while the global dtype policy is mixed_float16"
+            )
         if not self._scales:
             return super().scale_loss(loss)
         return cast("T", keras.ops.multiply(loss, self._scale()))
@@ -170,7 +204,7 @@ class KerasOptimizer(base.Optimizer):
     @_uncompiled
     def _scale(self) -> Array:
         if self._binding:
-            return keras.ops.cast(to.scale_loss(1.0, self._binding.state()), "float32")
+            return keras.ops.cast(to.scale_loss(1.0, self._binding.stored({})), "float32")
         # A custom loop scales its first loss before its first update builds the optimizer.
         scales = [each for each in layers(self._stack) if isinstance(each, to.LossScale)]
         return math.prod(each.initial_scale for each in scales)
@@ -234,7 +268,9 @@ class KerasOptimizer(base.Optimizer):
         Args:
             keep: Whether it stays there afterwards. By default the training point comes back.
         """
-        if self._binding is None or self._evaluating:
+        step = self._binding.stored({}).step if self._binding else None
+        # Some points are computed from the training point, so a second swap would move them.
+        if self._binding is None or self._evaluating or self._kept_at == step:
             yield
             return
         params, trained = self._binding.params(), self._binding.trained()
@@ -246,7 +282,7 @@ class KerasOptimizer(base.Optimizer):
                 variable.assign(point[leaf])
             yield
         finally:
-            self._evaluating = False
+            self._evaluating, self._kept_at = False, step if keep else None
             for (variable, _), value in () if keep else zip(trained, saved, strict=True):
                 variable.assign(value)
 
@@ -255,6 +291,8 @@ class KerasOptimizer(base.Optimizer):
     def get_config(self) -> dict[str, object]:
         """Return the stack and Keras' options as plain values."""
         config = super().get_config() | configs.describe(self._stack)
+        if self._keras_scales or (self._lost_scale and not self._scales):
+            config["keras_scales"] = True
         return config if self._rates.driven else config | {"learning_rate": None}
 
     @classmethod
@@ -263,11 +301,29 @@ class KerasOptimizer(base.Optimizer):
     ) -> Self:
         """Return the optimizer that `get_config` described."""
         known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
-        options = {k: v for k, v in config.items() if k not in ("format", "schedules")}
+        ours = ("format", "schedules", "keras_scales")
+        options = {k: v for k, v in config.items() if k not in ours}
         new = super().from_config(options | {"stack": configs.restore(config, known)}, known)
         # A file does not record `auto_scale_loss`, and without its LossScale the state is skipped.
         new._restored = True  # noqa: SLF001
+        if config.get("keras_scales"):
+            new._replace_lost_scale()  # noqa: SLF001
         return new
+
+    def load_own_variables(self, store: Mapping[str, Array]) -> None:
+        """Load the state, also from the file of a `LossScaleOptimizer` that Keras has left out."""
+        self._kept_at = None
+        if self._binding:
+            self._binding.loaded()
+        if self._binding and self._lost_scale:
+            saved = [store[str(number)] for number in range(len(store.keys()))]
+            values = saved[_SCALER_VARIABLES:]
+            if self._scales and values:
+                own = len(self.variables) - len(self._binding.slots)
+                values[own:] = self._binding.under_loss_scale(values[own:], saved[3], saved[2])
+            if len(values) == len(self.variables):
+                store = {str(number): value for number, value in enumerate(values)}
+        super().load_own_variables(store)
 
 
 keras.saving.register_keras_serializable("typedopt")(KerasOptimizer)
