@@ -121,6 +121,7 @@ def other(make):
         (lambda s: s.update(param_groups=[{"params": [0]}]), r"have \[1\] parameters"),
         (lambda s: s.pop("state"), "has 'state'"),
         (other(optim.Adam), "from_torch"),
+        (other(optim.AdamW), "from_torch"),
         (other(lambda params: TorchOptimizer(params, to.AdamW())), "unknown slot 'AdamW/"),
     ],
 )

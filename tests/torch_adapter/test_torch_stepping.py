@@ -374,4 +374,4 @@ def test_a_copy_continues_on_its_own(clone, steps):
 def test_without_torch_the_error_names_the_install_command():
     code = "import sys; sys.modules['torch'] = None; import typedopt.adapters.torch"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'typedopt[torch]'" in done.stderr
+    assert "pip install torch" in done.stderr

@@ -61,9 +61,11 @@ class GroupedStack(Stack):
                 values.append(group[index])
         self.values = np.array(values)
         self.zeros = frozenset(entry for entry, value in enumerate(values) if value == 0)
+        # With one optimizer for each parameter, they would otherwise evict each other's plans.
+        self.key += (tuple(members),)
         if self.varying:
             layout = tuple(tuple(entries.items()) for entries in self.entries)
-            self.key += (layout, self.zeros, tuple(members.items()))
+            self.key += (layout, self.zeros, tuple(members.values()))
 
     def substituted(self, substitute: Callable[[int, Setting], object]) -> Optimizer:
         """Copy the optimizer with other values. A traced one that varies becomes the leaf's."""

@@ -61,7 +61,7 @@ def public_init(own_init: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
         model = survey(params)
         model.refuse_sharing()
         template = template_of(self, model)
-        return template.filled(_initial(slot, model) for slot in template.flat.leaves)
+        return template.filled(initial_array(slot, model) for slot in template.flat.leaves)
 
     return init
 
@@ -144,7 +144,8 @@ def home_of(slot: Slot, model: Model) -> tuple[Any, Array]:
     return NUMPY, 0.0
 
 
-def _initial(slot: Slot | None, model: Model) -> Array:
+def initial_array(slot: Slot | None, model: Model) -> Array:
+    """Return what a slot holds before the first update."""
     if slot is None:
         return None
     library, like = home_of(slot, model)

@@ -4,7 +4,7 @@ import importlib.util
 
 if not importlib.util.find_spec("torch"):
     raise ModuleNotFoundError(
-        "typedopt.adapters.torch needs PyTorch; run: pip install 'typedopt[torch]'", name="torch"
+        "typedopt.adapters.torch needs PyTorch; run: pip install torch", name="torch"
     )
 
 from typedopt.adapters.torch.optimizer import TorchOptimizer

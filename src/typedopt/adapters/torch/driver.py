@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
 from typedopt.adapters.torch import sharding
-from typedopt.adapters.torch.entries import STARTED, Entry, assemble, is_started
+from typedopt.adapters.torch.entries import (
+    FORMAT,
+    PREVIEW,
+    RUNNING,
+    STARTED,
+    VERSION,
+    WAITING,
+    Entry,
+    assemble,
+    is_started,
+    is_waiting,
+)
 from typedopt.adapters.torch.groups import NAMES, Binding, name_pattern
 from typedopt.adapters.torch.routes import Group, Routes
 from typedopt.core.engine import Engine
@@ -42,8 +53,8 @@ class Driver:
     Attributes:
         routes: The stack.
         partial: Whether other processes' optimizers have the rest of the model's parameters.
-        entries: What `optimizer.state` shows.
-        exposed: Whether anyone has had `entries` since the last step.
+        entries: What `optimizer.state` shows. A parameter that leaves the groups keeps its own.
+        exposed: Whether anyone has had `entries`, and so could edit them at any time.
         started: Whether the state is that of a run. Until then it is made anew when asked for.
         evaluating: Whether the parameters hold the evaluation point.
     """
@@ -57,7 +68,8 @@ class Driver:
         self._engine = Engine(routes.optimizer)
         self._binding: Binding | None = None
         self._shown: dict[torch.Tensor, Entry] = {}
-        self._idle: list[torch.Tensor] = []
+        self._contents: list[object] = []
+        self._idle: dict[str, torch.Tensor] = {}
         self._kinds: list[object] = []
         self._sparse = False
 
@@ -83,7 +95,7 @@ class Driver:
             raise RuntimeError("a step inside eval_params() would be undone; take it outside")
         if not (self.started and self._is_current(groups)):
             self._rebuild(groups, stepping=True)
-        for param in self._idle:
+        for param in self._idle.values():
             if param.grad is not None:
                 self._rebuild(groups, stepping=True)
                 break
@@ -118,7 +130,8 @@ class Driver:
         self.refresh(groups)
         if not self.started or not self.params:
             return {}
-        return dict(self._engine.run(Mode.EVAL, None, self.state, self.params, None)[0])
+        point = self._engine.run(Mode.EVAL, None, self.state, self.params, None)[0]
+        return {name: value for name, value in point.items() if name not in self._idle}
 
     def scheduled(self, setting: Setting) -> float:
         """Return the value that a schedule has for the next update."""
@@ -141,14 +154,12 @@ class Driver:
         binding, self._binding = self._binding, None  # In case `follow` is interrupted.
         if binding is None or not binding.follow(groups) or (self.exposed and self._was_edited()):
             return False
-        self._binding, self.exposed = binding, False
+        self._binding = binding
         return True
 
     def _was_edited(self) -> bool:
-        def identities(entries: Mapping[torch.Tensor, Entry]) -> list[Any]:
-            return [(id(p), [*e], [*map(id, e.values())]) for p, e in entries.items() if e]
-
-        return identities(self.entries) != identities(self._shown)
+        now, before = _contents(self.entries), self._contents
+        return len(now) != len(before) or not all(map(operator.is_, now, before))
 
     def _rebuild(self, groups: Sequence[Group], *, stepping: bool) -> None:
         self._binding = None
@@ -156,13 +167,16 @@ class Driver:
         entries = {name: self.entries.get(param, {}) for name, param in binding.params.items()}
         if not any(is_started(entry, name) for name, entry in entries.items()):
             entries = {}
-            self._forget()  # Its memory is needed for the new state.
+            self._forget(binding)  # Its memory is needed for the new state.
         self.adopt(binding, entries, stepping=stepping)
 
-    def _forget(self) -> None:
-        self.entries.clear()
+    def _forget(self, binding: Binding, *, loading: bool = False) -> None:
+        present = set(binding.params.values())
+        for param, entry in list(self.entries.items()):
+            if loading or param in present or not entry.get(STARTED):
+                del self.entries[param]
         self.state, self.params, self._shown, self.started = None, {}, {}, False
-        self._binding = None
+        self._binding, self._contents = None, []
 
     def adopt(
         self,
@@ -175,37 +189,46 @@ class Driver:
         """Make the state from entries, by name. If they do not fit, raise and change nothing."""
         entries = {name: entry for name, entry in entries.items() if is_started(entry, name)}
         started = stepping or bool(entries)
-        params = _members(binding, entries, stepping=stepping, started=started)
+        trained = {name for name, entry in entries.items() if not is_waiting(entry)}
+        trained |= {n for n, p in binding.params.items() if stepping and p.grad is not None}
+        params = _members(binding, trained | entries.keys(), started=started)
         if not params or (loading and not started):
-            self._forget()
+            self._forget(binding, loading=loading)
             return
         shown = {} if loading else self._shown
         ours = {name: shown[param] for name, param in params.items() if param in shown}
         with torch.inference_mode(False), torch.no_grad():
             state, views = assemble(binding, params, entries, ours=ours, copy=loading)
-        self._forget()
+        self._forget(binding, loading=loading)
         for name, view in views.items():
-            self._shown[params[name]] = view | {STARTED: int(started)}
-            self.entries[params[name]] = dict(self._shown[params[name]])
+            stage = RUNNING if name in trained else WAITING if started else PREVIEW
+            self._shown[params[name]] = {FORMAT: VERSION, STARTED: stage} | view
+            entry = {} if loading else entries.get(name, {})  # The user may be holding this dict.
+            entry.clear()
+            entry |= self._shown[params[name]]
+            self.entries[params[name]] = entry
+        self._contents = _contents(self.entries)
         self._engine.restack(binding.stack)
-        self._idle = [param for name, param in binding.params.items() if name not in params]
+        self._idle = {name: param for name, param in binding.params.items() if name not in trained}
         grads = map(_GRAD, params.values())
         self._sparse |= any(g is not None and g.layout is not torch.strided for g in grads)
         self.state, self.params, self.started = state, params, started
         self._kinds, self._binding = self._kinds_now(), binding
 
 
-def _members(
-    binding: Binding, entries: Mapping[str, Entry], *, stepping: bool, started: bool
-) -> dict[str, torch.Tensor]:
+def _contents(entries: Mapping[torch.Tensor, Entry]) -> list[object]:
+    """List the parameters, keys and values of all entries but the empty ones."""
+    each, chain = entries.values(), itertools.chain.from_iterable
+    return [*itertools.compress(entries, each), *chain(each), *chain(map(dict.values, each))]
+
+
+def _members(binding: Binding, needed: set[str], *, started: bool) -> dict[str, torch.Tensor]:
     """Choose the parameters that have state."""
     floats = {n: p for n, p in binding.params.items() if p.is_floating_point() or p.is_complex()}
     chosen = {
         name
         for name, param in floats.items()
-        if name in entries
-        or (stepping and param.grad is not None)
-        or (not started and param.requires_grad)
+        if name in needed or (not started and param.requires_grad)
     }
     # Every optimizer's clock runs from the first call, so each needs a leaf, however small.
     served = {binding.routes[name] for name in chosen}

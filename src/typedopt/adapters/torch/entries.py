@@ -21,17 +21,22 @@ from typedopt.core.model import Model, summary, survey
 from typedopt.core.slots import Slot
 from typedopt.core.stack import layers
 from typedopt.core.state import AnyState
-from typedopt.core.template import Template, _initial, home_of, template_for
+from typedopt.core.template import Template, home_of, initial_array, template_for
 from typedopt.errors import CheckpointError
 from typedopt.graph.node import Scope
 
 Entry: TypeAlias = dict[str, Any]
 
 FORMAT, VERSION = "_format", 1
-# It is 0 in the entries that only show what the state will be like. They are never adopted.
+# A preview only shows what the state will be like, and is never adopted. A waiting parameter has
+# had no gradient: it carries the clocks, and its own slots are made anew from its weights.
 STARTED = "_started"
+PREVIEW, RUNNING, WAITING = range(3)
 _RESIDUAL = "/_residual"
-_CURE = "load the state that this stack had for these parameters"
+_CURE = (
+    "load the state that this stack had for these parameters, or delete that parameter's entry "
+    "to start it afresh"
+)
 
 
 def is_started(entry: object, name: str) -> bool:
@@ -49,7 +54,18 @@ def is_started(entry: object, name: str) -> bool:
             f"the state of parameter {name!r} has format {version!r}, but this version of "
             f"typedopt reads format {VERSION}; upgrade typedopt"
         )
-    return bool(entry.get(STARTED, True))
+    for key in entry:
+        if "/" not in str(key) and key not in (FORMAT, STARTED):
+            raise CheckpointError(
+                f"the state of parameter {name!r} has the key {key!r}, which no step would read; "
+                "slots are named like 'Adam/m', and values of your own belong in another dict"
+            )
+    return bool(entry.get(STARTED, RUNNING) != PREVIEW)
+
+
+def is_waiting(entry: Entry) -> bool:
+    """Tell whether an entry belongs to a parameter that has had no gradient."""
+    return bool(entry.get(STARTED) == WAITING)
 
 
 def _keys(binding: Binding, template: Template, model: Model) -> Iterator[tuple[str, str, Place]]:
@@ -82,7 +98,8 @@ def assemble(
         params: The parameters. Those without an entry start afresh.
         entries: Their state so far.
         ours: The entries that the last call returned. With those keys an entry may lack a slot,
-            since a hyperparameter may have left zero.
+            since a hyperparameter may have left zero. Their clocks prevail over those of a
+            parameter that has been away.
         copy: Whether to copy even the tensors that could serve as they are.
     """
     model = survey(params)
@@ -98,9 +115,9 @@ def assemble(
     for name, key, place in _keys(binding, template, model):
         wanted[name][key] = place
     slots = template.flat.leaves
-    arrays = [_initial(s, model) if s and s.scope is Scope.STEP else None for s in slots]
+    arrays = [initial_array(s, model) if s and s.scope is Scope.STEP else None for s in slots]
     seen: dict[tuple[int, int | None], str] = {}
-    for name, entry in entries.items():
+    for name, entry in sorted(entries.items(), key=lambda item: item[0] not in ours):
         _require_keys(name, entry, wanted[name], complete=entry.keys() != ours.get(name, {}).keys())
         for key, (slot, index) in wanted[name].items():
             if key not in entry:
@@ -108,16 +125,18 @@ def assemble(
             label = f"{key!r} of parameter {name!r}"
             value = _checked(entry[key], slot, index, label)
             if slot.scope is not Scope.STEP:
-                arrays[slot.position] = _adopted(value, slot, model, label, copy=copy)
+                if not is_waiting(entry):
+                    arrays[slot.position] = _adopted(value, slot, model, label, copy=copy)
             elif (slot.position, index) not in seen:
                 seen[slot.position, index] = repr(value.item())
                 _view(arrays[slot.position], index).copy_(value)
-            elif seen[slot.position, index] != repr(value.item()):
+            elif seen[slot.position, index] != repr(value.item()) and (name in ours or not ours):
                 raise CheckpointError(f"{label} differs from the other parameters'; {_CURE}")
-    arrays = [_initial(s, model) if a is None else a for s, a in zip(slots, arrays, strict=True)]
+    arrays = [
+        initial_array(s, model) if a is None else a for s, a in zip(slots, arrays, strict=True)
+    ]
     views = {
-        name: {FORMAT: VERSION, STARTED: 1}
-        | {key: _view(arrays[slot.position], index) for key, (slot, index) in keys.items()}
+        name: {key: _view(arrays[slot.position], index) for key, (slot, index) in keys.items()}
         for name, keys in wanted.items()
     }
     return template.filled(arrays), views

@@ -36,10 +36,13 @@ def match(
                 f"the checkpoint's groups have {found} parameters, but the optimizer's have "
                 f"{wanted}; group them as they were"
             )
+    # One copy for all, since groups may share a tensor `lr` that schedulers change in place.
+    values = copy.deepcopy(
+        [{k: v for k, v in source.items() if k not in (PARAMS, NAMES)} for source in sources]
+    )
     merged = [
-        copy.deepcopy({key: value for key, value in source.items() if key not in (PARAMS, NAMES)})
-        | {key: group[key] for key in (PARAMS, NAMES) if key in group}
-        for source, group in zip(sources, groups, strict=True)
+        each | {key: group[key] for key in (PARAMS, NAMES) if key in group}
+        for each, group in zip(values, groups, strict=True)
     ]
     return merged, [state_dict["state"].get(key, {}) for key in keys]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import sys
 from collections import defaultdict
@@ -17,7 +18,7 @@ from torch.optim.optimizer import ParamsT
 from typedopt.adapters.torch import sharding
 from typedopt.adapters.torch.conversion import converted
 from typedopt.adapters.torch.driver import Driver
-from typedopt.adapters.torch.entries import Entry
+from typedopt.adapters.torch.entries import Entry, is_started
 from typedopt.adapters.torch.groups import NAMES, Binding, ScheduledGroup, split
 from typedopt.adapters.torch.matching import match
 from typedopt.adapters.torch.routes import Group, Routes
@@ -66,8 +67,8 @@ class TorchOptimizer(torch.optim.Optimizer):
     def from_torch(cls, existing: torch.optim.Optimizer) -> Self:
         """Return an optimizer that continues the run of one of `torch.optim`.
 
-        It has the same parameters, and copies of the groups and the state. To keep a scheduler,
-        set its `optimizer` attribute to the result.
+        It has the same parameters, and copies of the groups and the state. To keep the running
+        schedulers, assign the result's `param_groups` to `existing.param_groups`.
         """
         stack, groups, entries = converted(existing)
         new = cls([dict(group) for group in groups], stack)
@@ -76,7 +77,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         return new
 
     def _groups_for_saving(self) -> list[Group]:
-        numbers = iter(range(sys.maxsize))
+        numbers = itertools.count()
         return [g | {"params": [next(numbers) for _ in g["params"]]} for g in self.param_groups]
 
     @property
@@ -96,9 +97,12 @@ class TorchOptimizer(torch.optim.Optimizer):
             changed = {key for key, value in route.values.items() if values.get(key) != value}
             groups.append({key: value for key, value in group.items() if key not in changed})
         self._install(new, groups, self._driver.bind(groups, new))
-        if new.defaults() != old.defaults():
-            self.defaults.clear()
-            self.defaults |= new.defaults()
+        before, after = old.defaults(), new.defaults()
+        for key in before.keys() | after.keys():
+            if before.get(key) != after.get(key):
+                self._overrides.pop(key, None)
+                self.defaults.pop(key, None)
+        self.defaults |= after | self.defaults
 
     @property
     def stack_state(self) -> State[dict[str, torch.Tensor], Optimizer]:
@@ -219,12 +223,21 @@ class TorchOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the groups and the state. As in torch, the tensors are not copies."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
         self._driver.refresh(self.param_groups)
-        saved = super().state_dict()
+        params = (param for group in self.param_groups for param in group["params"])
+        entries = enumerate(map(self._driver.entries.get, params))
+        saved: dict[str, Any] = {
+            "state": {number: dict(entry) for number, entry in entries if entry},
+            "param_groups": self._groups_for_saving(),
+        }
         if self._driver.routes.scheduled:
             progress = json.dumps(progress_of(self.stack, _layer_keys(self.stack)))
             for group in saved["param_groups"]:
                 group[_PROGRESS] = progress
+        for after in self._optimizer_state_dict_post_hooks.values():
+            saved = after(self, saved) or saved
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -235,6 +248,9 @@ class TorchOptimizer(torch.optim.Optimizer):
         driver = self._driver
         named = driver.is_named(self.param_groups)
         groups, entries = match(state_dict, self.param_groups, named=named)
+        names = (n for group in groups for n in group.get(NAMES, ()))
+        for number, entry in enumerate(entries):  # torch.optim's groups would give a worse error.
+            is_started(entry, next(names, str(number)))
         progress = [json.loads(group.pop(_PROGRESS, "{}")) for group in groups][0]  # noqa: RUF015
         routes = Routes(with_progress(self.stack, _layer_keys(self.stack), progress))
         binding = driver.bind(groups, routes)
@@ -245,7 +261,7 @@ class TorchOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         driver = self._driver
-        if driver.started:
+        if driver.entries:
             driver.refresh(self.param_groups)
         return {
             "stack": self.stack,
@@ -257,7 +273,7 @@ class TorchOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._driver = Driver(Routes(state["stack"]), partial=state["partial"])
-        self._overrides, self._constructed = state["overrides"], True
+        self._overrides, self._constructed = dict(state["overrides"]), True
         super().__setstate__(state["torch"])
         self.defaults.pop("differentiable")  # torch has just added it.
         self.state = state["state"]
