@@ -221,3 +221,10 @@ def test_a_complex_gradient_from_torch_descends():
     points = to.SGD(lr=0.5).iterate(param, gradient)
     next(points)
     torch.testing.assert_close(next(points).params, target)
+
+
+def test_a_bfloat16_scalar_is_a_number(tmp_path):
+    optimizer = to.HalfPrecisionState(to.Adam(lr=0.5))
+    state, params = run(optimizer, [1.0, BF16(3)], [[1.0, BF16(1)]])
+    to.save(tmp_path / "run", optimizer, state, params)
+    assert to.load(tmp_path / "run", optimizer, [0.0, BF16(0)])[1] == pytest.approx([0.5, 2.5])

@@ -137,3 +137,18 @@ def test_lazy_rows_cannot_be_accumulated(optimizer):
 def test_lazy_rows_refuse_a_rule_that_is_not_elementwise():
     with pytest.raises(to.RuleError, match=r"LazyRows.*NIGT"):
         train(to.LazyRows(to.NIGT(lr=1.0)), np.ones(2), [to.SparseRows([0], np.ones(1))])
+
+
+@pytest.mark.parametrize("wrapper", [to.SWA, to.Lookahead, to.MovingAverage])
+def test_lazy_rows_refuses_a_wrapper_that_would_miss_rows(wrapper):
+    optimizer, table = to.LazyRows(wrapper(to.SGD())), np.ones((3, 1))
+    with pytest.raises(to.RuleError, match="outside LazyRows"):
+        optimizer.update(to.Grad(to.SparseRows([0], table[:1])), optimizer.init(table), table)
+
+
+def test_lazy_rprop_starts_each_row_at_the_first_step_size():
+    optimizer, table = to.LazyRows(to.Rprop(lr=0.01)), np.zeros((2, 1))
+    state = optimizer.init(table)
+    for row in (0, 1):
+        optimizer.update_inplace(to.Grad(to.SparseRows([row], np.ones((1, 1)))), state, table)
+    assert table.tolist() == [[-0.01], [-0.01]]

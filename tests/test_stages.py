@@ -188,3 +188,11 @@ def test_shards_take_the_step_of_the_whole_leaf(backend):
     whole = train(slice(None), Engine(optimizer))
     np.testing.assert_allclose(np.concatenate([each["a"] for each in shards]), whole["a"], 1e-12)
     np.testing.assert_allclose(shards[1]["b"], whole["b"], 1e-12)
+
+
+def test_autocast_does_not_reach_matrix_work():
+    optimizer = to.Muon(lr=1)
+    param, grad = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0))
+    _, expected = optimizer.update(to.Grad(grad), optimizer.init(param), param)
+    with torch.autocast("cpu"):
+        assert optimizer.update(to.Grad(grad), optimizer.init(param), param)[1].equal(expected)

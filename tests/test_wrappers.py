@@ -137,3 +137,16 @@ def test_a_loss_scale_must_cover_every_trained_leaf(other):
     state = to.MultiOptimizer({"a": to.LossScale(SGD), "b": other}).init({"a": 1.0, "b": 1.0})
     with pytest.raises(to.TreeError, match="wrap the MultiOptimizer"):
         to.scale_loss(1.0, state)
+
+
+def test_decay_around_schedule_free_has_no_point_to_evaluate():
+    optimizer = to.DecoupledWeightDecay(to.ScheduleFreeSGD(), 0.01)
+    with pytest.raises(to.RuleError, match="its own weight_decay"):
+        optimizer.eval_params(optimizer.init(1.0), 1.0)
+
+
+def test_a_fixed_loss_scale_follows_replace_from_the_next_loss_on():
+    optimizer = to.LossScale(to.SGD(lr=1), 8, dynamic=False)
+    changed = to.replace(optimizer, initial_scale=2)
+    state, param = changed.update(to.Grad(8.0), optimizer.init(0.0), 0.0)
+    assert (param, state.scale) == (-1, 2)

@@ -7,7 +7,7 @@ serves both inside and outside a rule. Every function passes NaN on.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import TypeVar, cast, overload
+from typing import TypeGuard, TypeVar, cast, overload
 
 from typedopt.errors import RuleError
 from typedopt.graph import context, node, program
@@ -147,15 +147,19 @@ def norm(x: Tensor) -> Tensor:
     return sqrt(sum_squares(x))
 
 
-def tree_sum(x: Tensor) -> Tensor:
+def _is_array(x: Operand) -> TypeGuard[Tensor]:
+    return number(x).scope is Scope.ELEMENT
+
+
+def tree_sum(x: Operand) -> Tensor:
     """Add up `x` over all the leaves that reach this optimizer with a gradient."""
-    term = sum(x) if x.node.scope is Scope.ELEMENT else x
+    term = sum(x) if _is_array(x) else x
     return Tensor(context.frame().over_tree("tree_sum", number(term)))
 
 
-def tree_max(x: Tensor) -> Tensor:
+def tree_max(x: Operand) -> Tensor:
     """Return the largest `x` of all the leaves that reach this optimizer with a gradient."""
-    term = max(x) if x.node.scope is Scope.ELEMENT else x
+    term = max(x) if _is_array(x) else x
     return Tensor(context.frame().over_tree("tree_max", number(term)))
 
 

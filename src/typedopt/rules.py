@@ -28,7 +28,7 @@ from typedopt.core.slots import (
 )
 from typedopt.core.state import State, WrapperState, state_layers
 from typedopt.core.step import Step
-from typedopt.errors import HyperparameterError, TreeError
+from typedopt.errors import HyperparameterError, RuleError, TreeError
 from typedopt.graph.tensor import Tensor
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "Patterns",
     "Period",
     "Positive",
+    "RuleError",
     "Schedule",
     "State",
     "Step",

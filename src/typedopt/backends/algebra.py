@@ -151,7 +151,7 @@ class Caller:
         function, library, dtype = self.function, self.library, self.dtype
         traced = (v if type(v) is float else library.cast(v, dtype, like) for v in values)
         arguments = [next(traced) if each is TRACED else each for each in function.arguments]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), library.exactly(like):
             results = function.body(self.algebra, *arguments)
         if not isinstance(results, tuple) or len(results) != len(self.shapes):
             raise self._error("must return a tuple of arrays, one for each of `otherwise`")

@@ -23,6 +23,11 @@ def split_params(params: object) -> tuple[dict[str, Array], dict[str, object]]:
     model = survey(params)
     require_distinct_names(model)
     named = dict(zip(model.flat.names, model.flat.leaves, strict=True))
+    for name in (name for name, leaf in named.items() if trees.hides_arrays(leaf)):
+        raise TreeError(
+            f"{trees.label('parameter', name)} is {summary(named[name])}, whose arrays a "
+            "checkpoint would lose; put them in a dict, a list or a dataclass"
+        )
     plain = {name: leaf for name, leaf in named.items() if type(leaf) in _PLAIN}
     arrays = {name: leaf for name, leaf in named.items() if name not in plain and describe(leaf)}
     return arrays, plain

@@ -31,7 +31,7 @@ def is_inert(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray):  # JAX gives an integer leaf a gradient of no width.
         return bool(leaf.dtype.names == ("float0",))
     # A callable that holds arrays is a layer, and those would be its gradients.
-    return callable(leaf) and not any(map(trees.has_axes, getattr(leaf, "__dict__", {}).values()))
+    return callable(leaf) and not trees.hides_arrays(leaf)
 
 
 @final

@@ -67,6 +67,8 @@ def map_slots(function: Callable[[Slot], Slot | None], params: P) -> P:
 
 def full_like(params: P, value: float) -> P:
     """In an `init`: a slot of each parameter's shape, filled with `value`."""
+    if callable(value):
+        raise RuleError("a slot cannot start at a schedule; annotate that field as `float`")
     return map_slots(lambda slot: attrs.evolve(slot, fill=float(value)), params)
 
 

@@ -96,7 +96,7 @@ class Stack:
         self.settings: dict[int, Setting] = {}
         key: list[Hashable] = []
         for number, layer in enumerate(layers(optimizer)):
-            key.append(type(layer))
+            key += (type(layer), type(layer).rule)  # A notebook may assign another rule.
             for field in fields_of(type(layer)):
                 value = getattr(layer, field.name)
                 if field.interval is not None and value is not None:

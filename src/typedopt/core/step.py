@@ -171,10 +171,14 @@ class Step:
         """Tell whether any of the regular expressions is found in the leaf's name."""
         return bool(patterns) and self.by_name(lambda name: matches_any(name, patterns))
 
+    def innermost(self, inner: Optimizer) -> Optimizer:
+        """Return the optimizer inside `inner` that updates this leaf."""
+        self.by_name(lambda name: tuple(map(id, path(inner, name))))
+        return path(inner, self._trace.facts.name)[-1]
+
     def rate(self, inner: Optimizer) -> Tensor:
         """Return this step's `lr` of the optimizer inside `inner` that updates this leaf."""
-        self.by_name(lambda name: tuple(map(id, path(inner, name))))
-        owner = path(inner, self._trace.facts.name)[-1]
+        owner = self.innermost(inner)
         if not hasattr(owner, "lr"):
             raise RuleError(
                 f"a wrapper needs the rate of {type(owner).__name__}, which has no `lr`"
@@ -270,6 +274,8 @@ def run_rule(
             "give the sparse leaves another optimizer with MultiOptimizer, or drop LazyRows"
         )
     if wraps:
+        if call.mask is not TRUE and Scope.ELEMENT in [s.scope for s in clock.slots.values()]:
+            raise RuleError(f"{name} must see every row of a leaf; put it outside LazyRows")
         inner = [clock_of(each) for each in inner_states(new_state)]
         if not inner or not all(isinstance(each, Clock) for each in inner):
             raise RuleError(f"{name}.rule must keep the inner state that step.update returns")

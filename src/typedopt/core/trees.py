@@ -10,7 +10,8 @@ import copy
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar, cast
 
 import attrs
@@ -158,6 +159,16 @@ def flatten(tree: object, role: str = "parameter") -> Flat:
 def has_axes(value: object) -> bool:
     """Tell whether a value is an array with at least one axis."""
     return bool(library_of(value) and getattr(value, "ndim", 0))
+
+
+def hides_arrays(leaf: object) -> bool:
+    """Tell whether a leaf is a layer, or a container that is no tree, with arrays inside."""
+    if library_of(leaf) or isinstance(leaf, str | bytes | type):
+        return False
+    if callable(parameters := getattr(leaf, "parameters", None)):  # A torch module.
+        return any(map(has_axes, parameters()))
+    items = leaf.values() if isinstance(leaf, Mapping) else leaf if isinstance(leaf, deque) else ()
+    return any(map(has_axes, [*items, *getattr(leaf, "__dict__", {}).values()]))
 
 
 def _refuse_undeclared_arrays(record: object, keys: tuple[Hashable, ...], place: str) -> None:

@@ -130,6 +130,12 @@ class Tensor:
             "a traced value is not a Python number; use typedopt.ops in place of `math` and `float`"
         )
 
+    def __index__(self) -> int:
+        raise RuleError(
+            "a traced value is not a Python integer; a field that shapes the rule, such as the "
+            "length of a loop, must be annotated as a plain `int`"
+        )
+
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise RuleError("a traced value is not an array; use typedopt.ops in place of NumPy")
 

@@ -17,6 +17,7 @@ from typedopt.rules import (
     State,
     Step,
     Tensor,
+    full_like,
     zeros_like,
 )
 
@@ -25,7 +26,7 @@ P = TypeVar("P")
 
 @attrs.frozen(eq=False)
 class RpropState(State[P, "Rprop"]):
-    """Each element's step size, and the direction of its last step: -1, 0 or 1."""
+    """Each element's step size, or -1 before its first step, and that step's sign."""
 
     step_size: P
     direction: P
@@ -63,7 +64,7 @@ class Rprop(Optimizer):
             )
 
     def init(self, params: P) -> RpropState[P]:
-        return RpropState(zeros_like(params), zeros_like(params))
+        return RpropState(full_like(params, -1), zeros_like(params))
 
     def rule(
         self, grad: Tensor, state: RpropState[Tensor], param: Tensor, step: Step
@@ -71,7 +72,7 @@ class Rprop(Optimizer):
         lr, shrink, grow = step.values(self.lr, self.eta_minus, self.eta_plus)
         agreement = grad * state.direction
         factor = ops.where(agreement > 0, grow, ops.where(agreement < 0, shrink, 1))
-        size = factor * ops.where(step.t == 1, lr, state.step_size)
+        size = factor * ops.where(state.step_size < 0, lr, state.step_size)
         size = ops.clip(size, *step.values(self.min_step_size, self.max_step_size))
         direction = (lr > 0) * ops.where(agreement < 0, 0, ops.sign(grad))
         return RpropState(size, direction), param - size * direction

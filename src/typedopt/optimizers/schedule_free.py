@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, TypeAlias, TypeVar, final
+from typing import Annotated, ClassVar, TypeAlias, TypeVar, final
 
 import attrs
 
@@ -69,6 +69,8 @@ class ScheduleFreeSGD(Optimizer):
     is no mode to switch. z starts as a copy of the parameters that `init` is given.
     """
 
+    averages_its_iterates: ClassVar[bool] = True
+
     lr: NonNegative = 1.0
     beta: _Weight = 0.9
     weight_decay: NonNegative = 0.0
@@ -103,6 +105,8 @@ class ScheduleFreeAdamW(Optimizer):
     Attributes:
         weight_lr_power: 0 gives every step the same weight in x, as Keras does.
     """
+
+    averages_its_iterates: ClassVar[bool] = True
 
     lr: NonNegative = 2.5e-3
     beta1: _Weight = 0.9

@@ -10,6 +10,7 @@ from typedopt.rules import (
     NonNegative,
     Optimizer,
     Patterns,
+    RuleError,
     Step,
     Tensor,
     WrapperState,
@@ -51,3 +52,16 @@ class DecoupledWeightDecay(Optimizer, Generic[O]):
         decay = weight_decay(self, step) * (step.rate(self.inner) if self.scale_by_lr else 1)
         inner, param = step.update(self.inner, grad, state.wrapped, param - decay * param)
         return DecoupledWeightDecayState(inner), param
+
+    def eval_rule(
+        self, state: DecoupledWeightDecayState[Tensor, O], param: Tensor, step: Step
+    ) -> Tensor:
+        owner = step.innermost(self.inner)
+        # Its other points would run away without bound, pulling against a decay they never get.
+        averages = getattr(owner, "averages_its_iterates", False)
+        if averages and not step.matches(self.exclude_from_weight_decay):
+            raise RuleError(
+                f"under DecoupledWeightDecay, {type(owner).__name__} has no meaningful point to "
+                "evaluate; give it its own weight_decay instead"
+            )
+        return step.evaluate(self.inner, state.wrapped, param)

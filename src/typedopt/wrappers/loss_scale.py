@@ -75,6 +75,8 @@ class LossScale(Optimizer, Generic[O]):
         if self.dynamic:
             larger = ops.where(grow & (2 * scale <= _FLOAT32_MAX), 2 * scale, scale)
             scale = ops.where(finite, larger, ops.clip(scale / 2, min_scale, scale))
+        else:
+            (scale,) = step.values(self.initial_scale)
         return LossScaleState(inner, scale, ops.where(finite & ~grow, state.streak + 1, 0)), param
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -231,6 +232,10 @@ class Library(abc.ABC):
     def branch(self, test: Array, compute: Callable[[], list[Array]]) -> list[Array] | None:
         """Compute some arrays if a scalar condition holds. Otherwise any values will do."""
         return compute() if test else None
+
+    def exactly(self, like: Array) -> contextlib.AbstractContextManager[object]:
+        """Return a context in which operations beside an array keep their operands' dtypes."""
+        return contextlib.nullcontext()
 
     def rounded(self, array: Array, dtype: str) -> Array:
         """Round float32 values to the nearest that a 16-bit dtype has."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-import ml_dtypes  # noqa: F401 - It teaches NumPy the name "bfloat16".
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -89,7 +89,7 @@ class Numbers(NumPy):
     """Python's and NumPy's scalars. They cannot be changed in place."""
 
     name = "number"
-    types = (int, float, complex, np.number, np.bool_)
+    types = (int, float, complex, np.number, np.bool_, ml_dtypes.bfloat16)
     mutable = False
     is_number = True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Callable
@@ -142,6 +143,11 @@ class Torch(Library):
         if isinstance(value, torch.Tensor):
             return value.detach().to(like.device, stored)
         return torch.tensor(np.asarray(value).tolist(), dtype=stored, device=like.device)
+
+    def exactly(self, like: Array) -> contextlib.AbstractContextManager[object]:
+        device = like.device.type
+        is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
     def as_real(self, array: Array) -> Array:
         return torch.view_as_real(array.detach().resolve_conj()) if array.is_complex() else array
