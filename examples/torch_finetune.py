@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 with Hugging Face's Trainer, and resume the run from its halfway point.
 
-pip install 'typedopt[torch]' transformers accelerate
+pip install ".[torch]" transformers accelerate
 python examples/torch_finetune.py --steps 6
 """
 

@@ -163,7 +163,7 @@ export_step(to.SGD(), 1.0)
 def test_only_exporting_needs_onnx():
     done = subprocess.run([sys.executable, "-c", WITHOUT_ONNX], capture_output=True, text=True)
     assert done.stdout == "[0.5]\n"
-    assert done.stderr.endswith('run: pip install "typedopt[onnx]"\n')
+    assert done.stderr.endswith("run: pip install onnx\n")
 
 
 REGRESSION = """

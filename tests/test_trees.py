@@ -149,3 +149,12 @@ def test_an_optimizer_and_its_state_can_be_pickled_after_use():
     assert twin == optimizer
     grads = to.Grad(np.ones(2))
     assert bits(twin.update(grads, *loaded)) == bits(optimizer.update(grads, *saved[1:]))
+
+
+@pytest.mark.parametrize("slots", [False, True])
+@pytest.mark.parametrize("mark", [{"static": True}, {"pytree_node": False}])
+def test_a_static_field_is_not_trained(mark, slots):
+    fields = [("w", float), ("rate", float, dataclasses.field(metadata=mark))]
+    layer = dataclasses.make_dataclass("Layer", fields, slots=slots)
+    optimizer, params = to.SGD(lr=0.5), layer(1.0, 0.5)
+    assert optimizer.update(to.Grad(params), optimizer.init(params), params)[1] == layer(0.5, 0.5)

@@ -23,4 +23,4 @@ def test_checks_pass(backend, tmp_path):
 def test_without_keras_the_error_names_the_install_command():
     program = "import sys; sys.modules['keras'] = None; import typedopt.adapters.keras"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "pip install 'typedopt[keras]'" in done.stderr
+    assert "pip install keras" in done.stderr

@@ -12,6 +12,7 @@ from typing import Annotated, Literal, TypeAlias, final
 
 import attrs
 
+from typedopt.backends.libraries.tracing import is_traced
 from typedopt.errors import HyperparameterError, RuleError
 from typedopt.stubs.memo import per_class
 
@@ -80,6 +81,8 @@ class Field:
         assert self.interval is not None
         whole = float not in self.options
         if getattr(value, "shape", None) == () and hasattr(value, "item"):
+            if is_traced(value):
+                raise HyperparameterError(f"{self.label} is traced; pass a function that gives it")
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise HyperparameterError(f"{self.label} must be a number, but is {value!r}{when}")

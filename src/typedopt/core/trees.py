@@ -49,11 +49,19 @@ class Flat(NamedTuple):
 
 
 @per_class
+def _static(kind: type) -> tuple[str, ...]:
+    """Return the fields that are marked, in JAX's or Flax's way, as no part of the tree."""
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    marks = {field.name: field.metadata.get for field in fields}
+    return tuple(n for n, mark in marks.items() if mark("static") or not mark("pytree_node", True))
+
+
+@per_class
 def _fields(kind: type) -> tuple[str, ...] | None:
     if issubclass(kind, Opaque):
         return None
     if dataclasses.is_dataclass(kind):
-        return tuple(field.name for field in dataclasses.fields(kind))
+        return tuple(f.name for f in dataclasses.fields(kind) if f.name not in _static(kind))
     if attrs.has(kind):
         return tuple(field.name for field in attrs.fields(kind))
     return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
@@ -94,6 +102,8 @@ def rebuild(old: Any, keys: tuple[Hashable, ...], children: Iterable[Leaf]) -> A
         new = object.__new__(kind)
         if hasattr(old, "__dict__"):
             vars(new).update(_attributes(old))
+        for name in _static(kind):
+            object.__setattr__(new, name, getattr(old, name))
         for key, child in zip(keys, children, strict=True):
             object.__setattr__(new, str(key), child)
         return new

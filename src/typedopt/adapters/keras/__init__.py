@@ -4,7 +4,7 @@ import importlib.util
 
 if not importlib.util.find_spec("keras"):
     raise ModuleNotFoundError(
-        "typedopt.adapters.keras needs Keras; run: pip install 'typedopt[keras]'", name="keras"
+        "typedopt.adapters.keras needs Keras; run: pip install keras", name="keras"
     )
 
 from typedopt.adapters.keras.callback import UseEvalParams

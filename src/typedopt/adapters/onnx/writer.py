@@ -12,7 +12,7 @@ try:
     import onnx
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        'export_step needs the onnx package; run: pip install "typedopt[onnx]"', name=error.name
+        "export_step needs the onnx package; run: pip install onnx", name=error.name
     ) from error
 
 OPSET = 18
