@@ -10,6 +10,7 @@ from stepping import UPDATES, arrays_in, assert_close, bits, in_place, train
 from strategies import generators, normal, scattered, shapes
 
 import typedopt as to
+from typedopt.backends.cpu import tables
 from typedopt.core import trees
 
 # Reductions, two passes, slots, and a branch that skips memory.
@@ -52,6 +53,24 @@ def test_random_layouts(leaves, random):
     for leaf in (each for each in arrays_in((state, params)) if each.base is not None):
         leaf[...] = np.full(leaf.itemsize, 7, np.uint8).view(leaf.dtype)[0]
         assert (leaf.base == 7).all(), "a step wrote between the elements"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16", "complex64"])
+def test_a_pure_update_too_large_for_the_caches_equals_one_in_place(dtype, monkeypatch):
+    monkeypatch.setattr(tables, "STREAMING_BYTES", 2**18)
+    random = np.random.default_rng(0)
+    params, grads = (
+        [
+            np.asarray(normal(random, (301, 307), dtype), order="F"),
+            normal(random, (140_003,), dtype)[::-2],
+            *[normal(random, (length,), dtype) for length in (0, 5, 37, 100, 1000)],
+        ]
+        for _ in range(2)
+    )
+    pure = train(STACK, params, [grads] * 3)
+    assert bits(pure) == bits(train(STACK, params, [grads] * 3, in_place))
+    assert pure[1][0].flags.f_contiguous
+    assert all(leaf.ctypes.data % 64 == 0 for leaf in pure[1][:2])
 
 
 ALIASES = {

@@ -204,6 +204,12 @@ def on_leaves_of(library: str, optimizer: to.Optimizer) -> Contender:
     return start
 
 
+def optax_adafactor(problem: Problem) -> Run | None:
+    """Step Optax's Adafactor, unless it would factor other axes than torch's."""
+    only_matrices = all(leaf.ndim <= 2 for leaf in problem.params.values())
+    return xla.jitted(optax.adafactor(LR, 1))(problem) if only_matrices else None
+
+
 def torch_muon(problem: Problem) -> Run:
     """Step PyTorch's Muon, and its fused AdamW for the vectors."""
     params = pytorch.parameters(problem)
@@ -262,8 +268,9 @@ def matrix_races() -> Iterator[Race]:
         yield Race(
             f"Adafactor, {library} leaves",
             on_leaves_of(library, to.Adafactor(lr=LR)),
-            in_torch(torch.optim.Adafactor) | in_optax(optax.adafactor(LR, 1)),
+            in_torch(torch.optim.Adafactor) | {"Optax": optax_adafactor},
             targets=double,
+            tolerance=0.01,  # torch's float32 norm of 39M elements is off by 0.3%.
         )
         yield Race(
             f"Muon in float32, {library} leaves",

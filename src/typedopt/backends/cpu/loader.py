@@ -43,9 +43,10 @@ def driver(module: str, name: str) -> int:
 
 
 @functools.cache
-def kernel(source: str) -> int:
+def kernel(source: str, *, streaming: bool = False) -> int:
     """Return the address of the function that a generated source defines."""
-    return _load(source, lambda: importlib.import_module(f"{_NATIVE}.compiler").from_source(source))
+    module = functools.partial(importlib.import_module, f"{_NATIVE}.compiler")
+    return _load(f"{streaming} {source}", lambda: module().from_source(source, streaming=streaming))
 
 
 def _load(text: str, find: Callable[[], Callable[..., int]]) -> int:

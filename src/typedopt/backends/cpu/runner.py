@@ -30,7 +30,7 @@ def build(job: Job) -> Runner:
     plan = _WORD(tables.plan.ctypes.data)
     wiring = tables.wiring
     allocators = [each.library.allocator(each) for each in wiring.layouts[len(job.layouts) :]]
-    _keep_heap(sum(each.span[1] for each in wiring.layouts[len(job.layouts) :]))
+    _keep_heap(tables.new_bytes)
     copied = [(wiring.target[index], index, job.layouts[index]) for index in wiring.copied_first()]
     sparse_tasks = [number for number, task in enumerate(job.tasks) if task.sparse]
     busy = threading.Lock()

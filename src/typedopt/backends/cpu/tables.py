@@ -24,6 +24,7 @@ from typedopt.backends.job import Job
 from typedopt.backends.source import Cell
 
 _LEAF_COST = 256  # Starting on a leaf takes as long as so many elements.
+STREAMING_BYTES = 2**25  # New arrays of so many bytes would not stay in the caches anyway.
 
 
 def _starts(lengths: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
@@ -36,6 +37,7 @@ class Tables(Headers):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.kernels = source.generate(job.variants())
+        self.new_bytes = sum(each.span[1] for each in self.wiring.layouts[len(job.layouts) :])
         self._lay_out_leaves()
         self._describe_operands()
         self.place_leaves()
@@ -66,7 +68,12 @@ class Tables(Headers):
         ]
         partials = -(-sizes // CHUNK) * self.kernels.partials
         self.leaves = leaves = np.zeros(len(tasks), dtype_of(Leaf))
-        leaves["kernel"] = [loader.kernel(kernel.source) for kernel in kernels]
+        streaming = self.new_bytes >= STREAMING_BYTES
+        leaves["kernel"] = [
+            # Listed rows are written to scratch memory, which should stay in the cache.
+            loader.kernel(kernel.source, streaming=streaming and size > 0 and not task.rows_only)
+            for task, kernel, size in zip(tasks, kernels, sizes.tolist(), strict=True)
+        ]
         leaves["row"] = self._keep(cells) + 8 * rows
         leaves["row_length"] = [kernel.cells for kernel in kernels]
         leaves["size"] = sizes

@@ -253,7 +253,7 @@ def _vocabulary() -> dict[str, object]:
     functions["round_float16"] = (lambda value: value, halves.round_float16)
     shared = ("words", "where", "logical_not", "real", "INF", "NAN")
     return (
-        {name: lanes.VOCABULARY[name] for name in shared}
+        {name: lanes.vocabulary(streaming=False)[name] for name in shared}
         | {"locate": _compile_on_use(locate), "divide": divide}
         | {
             name: primitive(result)(lambda *args, emit=emit: emit(*args))

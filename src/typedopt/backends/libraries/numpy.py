@@ -11,6 +11,14 @@ from numpy.typing import NDArray
 
 from typedopt.backends.libraries.base import Array, Header, Layout, Library
 
+_LINE = 64  # The bytes in a cache line. NumPy aligns to only 16.
+_WORTH_ALIGNING = 2**17
+
+
+def _aligned(layout: Layout, dtype: np.dtype[np.generic]) -> Array:
+    block = np.empty(layout.span[1] + _LINE, np.uint8)
+    return np.ndarray(layout.shape, dtype, block, -block.ctypes.data % _LINE, layout.strides)
+
 
 @functools.cache
 def _name(dtype: np.dtype[np.generic]) -> str:
@@ -46,6 +54,8 @@ class NumPy(Library):
 
     def allocator(self, layout: Layout) -> Callable[[], Array]:
         dtype = np.dtype(layout.dtype)
+        if layout.span[1] >= _WORTH_ALIGNING:
+            return functools.partial(_aligned, layout, dtype)
         if layout == layout.packed(range(len(layout.shape))):
             return functools.partial(np.empty, layout.shape, dtype)
         return lambda: np.ndarray(layout.shape, dtype, strides=layout.strides)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from typedopt.backends.cpu.native.lanes import VOCABULARY
+from typedopt.backends.cpu.native.lanes import vocabulary
 from typedopt.backends.cpu.native.primitives import OPTIONS
 from typedopt.stubs import llvm
 from typedopt.stubs.numba import cfunc, types
 
 
-def from_source(source: str) -> Callable[..., int]:
+def from_source(source: str, *, streaming: bool) -> Callable[..., int]:
     """Return the function that a generated source defines."""
-    namespace = {"__name__": "typedopt_generated", **VOCABULARY}
+    namespace = {"__name__": "typedopt_generated", **vocabulary(streaming=streaming)}
     exec(source, namespace)  # noqa: S102 - The text is the library's own.
     kernel: Callable[..., int] = namespace["kernel"]  # type: ignore[assignment]
     return kernel

@@ -116,7 +116,26 @@ def _load(item: Ir, builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
     return _merge(builder, *outcomes)
 
 
-def _store(builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) -> None:
+def _cached(builder: Ir, value: Ir, at: Ir) -> Ir:
+    return builder.store(value, at, align=1)
+
+
+def _streamed(builder: Ir, value: Ir, at: Ir) -> None:
+    """Write past the caches, which saves reading the old contents. Only an aligned store can.
+
+    The atomic operation with which a thread ends its sweep makes such stores visible.
+    """
+    size = 32 if value.type.element == _SHORT else 64  # A vector, or else a cache line.
+    offset = builder.and_(builder.ptrtoint(at, WORD), WORD(size - 1))
+    with builder.if_else(builder.icmp_signed("==", offset, WORD(0))) as (aligned, otherwise):
+        with aligned:
+            store = builder.store(value, at, align=size)
+            store.set_metadata("nontemporal", builder.module.add_metadata([_INDEX(1)]))
+        with otherwise:
+            _cached(builder, value, at)
+
+
+def _store(whole: Ir, builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) -> None:
     at = pointer(builder, address, value.type.element, index)
     at = builder.bitcast(at, value.type.as_pointer())
     name = f"llvm.masked.store.{_suffix(value.type)}.p0"
@@ -124,7 +143,7 @@ def _store(builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) -> None:
         builder,
         index,
         stop,
-        lambda: builder.store(value, at, align=1),
+        lambda: whole(builder, value, at),
         lambda mask: call_named(builder, name, ir.VoidType(), value, at, _INDEX(1), mask),
     )
 
@@ -133,9 +152,11 @@ def _load_short(dtype: str, builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir
     return _CODECS[dtype][0](builder, _load(_SHORT, builder, address, index, stop))
 
 
-def _store_short(dtype: str, builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) -> None:
+def _store_short(
+    dtype: str, whole: Ir, builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir
+) -> None:
     short = _CODECS[dtype][1](builder, _convert(builder, value, "float32"))
-    _store(builder, address, index, stop, short)
+    _store(whole, builder, address, index, stop, short)
 
 
 def _round_float16(builder: Ir, value: Ir) -> Ir:
@@ -210,7 +231,11 @@ def _define_operators() -> None:
     _operator(operator.ne, lambda b, x, y: b.fcmp_unordered("!=", x, y), test=True)
 
 
-def _vocabulary() -> dict[str, object]:
+@functools.cache
+def vocabulary(*, streaming: bool) -> dict[str, object]:
+    """Return the names that a kernel uses. If `streaming`, its stores bypass the caches."""
+    whole = _streamed if streaming else _cached
+
     def same(*args: Ir) -> Ir:
         return args[-1]
 
@@ -240,10 +265,10 @@ def _vocabulary() -> dict[str, object]:
     for dtype in ("float32", "float64"):
         functions[f"to_{dtype}"] = (Lanes(dtype), bind(_convert, dtype=dtype))
         functions[f"load_{dtype}"] = (Lanes(dtype), bind(_load, _ITEMS[dtype]))
-        functions[f"store_{dtype}"] = (types.none, _store)
+        functions[f"store_{dtype}"] = (types.none, bind(_store, whole))
     for dtype in _CODECS:
         functions[f"load_{dtype}"] = (Lanes("float32"), bind(_load_short, dtype))
-        functions[f"store_{dtype}"] = (types.none, bind(_store_short, dtype))
+        functions[f"store_{dtype}"] = (types.none, bind(_store_short, dtype, whole))
     constants = {"words": words, "STRIDE": LANES, "INF": math.inf, "NAN": math.nan}
     return constants | {
         name: primitive(result)(lambda *args, emit=emit: emit(*args))
@@ -252,4 +277,3 @@ def _vocabulary() -> dict[str, object]:
 
 
 _define_operators()
-VOCABULARY = _vocabulary()
