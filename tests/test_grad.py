@@ -73,7 +73,17 @@ def test_a_sparse_leaf_is_not_rounded_to_a_narrower_dense_one():
     assert total.tree.tolist() == [1 + 1e-10]
 
 
+def test_the_gradient_that_jax_gives_an_integer_leaf_is_carried():
+    grad = to.Grad({"w": np.ones(2), "n": np.zeros(3, [("float0", "V0")])})
+    total = grad + 2 * grad - grad
+    assert total.tree["n"] is grad.tree["n"]
+    assert total.norm() == pytest.approx(math.sqrt(8))
+
+
 GRAD = to.Grad({"w": np.ones(2)})
+NESTED = to.Grad({"a": {"b": [GRAD.tree]}})
+CYCLE = {}
+CYCLE["self"] = CYCLE
 
 
 @pytest.mark.parametrize(
@@ -86,6 +96,9 @@ GRAD = to.Grad({"w": np.ones(2)})
         (lambda: GRAD + to.Grad({"v": np.ones(2)}), to.TreeError, "lacks the key 'w'"),
         (lambda: GRAD + to.Grad({"w": np.ones(1)}), to.TreeError, "gradient 'w'.*same shape"),
         (lambda: GRAD + to.Grad({"w": [1.0, 1.0]}), to.TreeError, "gradient 'w'.*list"),
+        (lambda: NESTED + to.Grad({"a": {"b": [{}]}}), to.TreeError, "'a/b/0' lacks the key 'w'"),
+        (lambda: NESTED - to.Grad({"a": {"b": [{"w": 1.0}]}}), to.TreeError, "'a/b/0/w'.*shape"),
+        (lambda: to.Grad(CYCLE) + to.Grad(CYCLE), to.TreeError, "contains itself"),
         (lambda: GRAD + to.Grad({"w": "text"}), to.TreeError, "gradient 'w'.*str"),
         (lambda: GRAD + to.Grad({"w": to.SparseRows([2], np.ones(1))}), to.TreeError, "row 2"),
         (lambda: to.Grad(to.SparseRows([0], np.ones(1))).map(np.exp), to.TreeError, "zeros"),

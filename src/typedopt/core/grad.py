@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 import numbers
 from collections.abc import Callable
@@ -26,10 +27,10 @@ _RUN = 4096  # A float32 sum of so many squares is good to about seven digits.
 
 def is_inert(leaf: object) -> bool:
     """Tell whether a gradient's leaf is no gradient: None, or a name or function carried along."""
-    if isinstance(leaf, _INERT):
-        return True
     if isinstance(leaf, np.ndarray):  # JAX gives an integer leaf a gradient of no width.
         return bool(leaf.dtype.names == ("float0",))
+    if isinstance(leaf, _INERT):
+        return True
     # A callable that holds arrays is a layer, and those would be its gradients.
     return callable(leaf) and not trees.hides_arrays(leaf)
 
@@ -115,10 +116,10 @@ def _sum_squares(name: str, leaf: Array) -> float:
     if library is None:
         raise TreeError(f"{trees.label('gradient', name)} is {type(leaf).__name__}, not an array")
     flat = library.to_numpy(values).ravel("K")
-    if flat.dtype == np.float32:
+    if flat.dtype.char == "f":
         whole = flat.size - flat.size % _RUN
         rest = flat[whole:].astype(np.float64)
-        total = float(np.vdot(rest, rest))
+        total = float(rest.dot(rest))
         if whole:
             runs = flat[:whole].reshape(-1, _RUN)
             with np.errstate(all="ignore"):
@@ -129,21 +130,23 @@ def _sum_squares(name: str, leaf: Array) -> float:
     return sum(float(np.einsum("i,i", part, part, dtype=np.float64)) for part in parts)
 
 
-def _combine(left: Any, right: Any, *, subtract: bool, name: str = "") -> Any:
-    if type(left) is type(right) and trees.has_axes(left) and left.shape == right.shape:
-        return left - right if subtract else left + right
+def _combine(left: Any, right: Any, subtract: bool, name: str = "", depth: int = 0) -> Any:
+    kind = type(left)
+    if kind is type(right):
+        if getattr(left, "shape", ()) and library_of(left) and left.shape == right.shape:
+            return left if is_inert(left) else left - right if subtract else left + right
+        if kind is dict and depth < trees.MAX_DEPTH and left.keys() == right.keys():
+            below, depth = f"{name}/" if name else "", depth + 1  # The commonest case, unsorted.
+            return {k: _combine(left[k], right[k], subtract, f"{below}{k}", depth) for k in left}
     if right is None:
         return left
     if left is None:
         return (-Grad(right)).tree if subtract else right
-    structure, names, leaves = trees.flatten(left, "gradient")
+    structure, names, leaves = trees.flatten(left, "gradient", name)
     if structure is not None:
         cure = "both gradients must have the same structure"
-        others = trees.leaves_like(structure, right, "gradient", cure, optional=True)
-        sums = [
-            _combine(a, b, subtract=subtract, name=name)
-            for name, a, b in zip(names, leaves, others, strict=True)
-        ]
+        others = trees.leaves_like(structure, right, "gradient", cure, name, optional=True)
+        sums = map(_combine, leaves, others, itertools.repeat(subtract), names)
         return trees.unflatten(left, structure, sums)
     if is_inert(left) and is_inert(right):
         return left

@@ -141,8 +141,8 @@ def _children(value: object, keys: tuple[Hashable, ...], place: str) -> Sequence
         raise TreeError(f"{place} has a field that was never set: {error}") from None
 
 
-def flatten(tree: object, role: str = "parameter") -> Flat:
-    """Take a tree apart. `role` is what error messages call its leaves."""
+def flatten(tree: object, role: str = "parameter", root: str = "") -> Flat:
+    """Take a tree apart. `role` is what errors call its leaves, and `root` is its own name."""
     names: list[str] = []
     leaves: list[Leaf] = []
 
@@ -163,7 +163,7 @@ def flatten(tree: object, role: str = "parameter") -> Flat:
         children = tuple([visit(child, _join(name, key), above) for key, child in pairs])
         return Branch(type(value), keys, children)
 
-    return Flat(visit(tree, "", ()), names, leaves)
+    return Flat(visit(tree, root, ()), names, leaves)
 
 
 def has_axes(value: object) -> bool:
@@ -191,7 +191,13 @@ def _refuse_undeclared_arrays(record: object, keys: tuple[Hashable, ...], place:
 
 
 def leaves_like(
-    structure: Branch | None, tree: object, role: str, cure: str, *, optional: bool = False
+    structure: Branch | None,
+    tree: object,
+    role: str,
+    cure: str,
+    root: str = "",
+    *,
+    optional: bool = False,
 ) -> list[Leaf]:
     """List what a tree has where `structure` has its leaves.
 
@@ -200,6 +206,7 @@ def leaves_like(
         tree: The tree.
         role: What error messages call its leaves.
         cure: What they advise.
+        root: The tree's own name, if it is a branch of another.
         optional: Whether None may stand for a whole branch of Nones.
     """
     leaves: list[Leaf] = []
@@ -220,7 +227,7 @@ def leaves_like(
         for key, below, child in zip(branch.keys, branch.children, children, strict=True):
             visit(below, child, _join(name, key))
 
-    visit(structure, tree, "")
+    visit(structure, tree, root)
     return leaves
 
 
