@@ -261,4 +261,5 @@ AVERAGED = to.MovingAverage(to.ClipByGlobalNorm(to.AdamW()))
 )
 def test_passes_over_memory(optimizer, passes):
     assert to.describe(optimizer, np.zeros(3)).endswith(f"passes over memory: {passes}")
-    assert to.kernel_source(optimizer, np.zeros(3)).count("i += STRIDE") == passes
+    phases = to.kernel_source(optimizer, np.zeros(3)).split("if phase ==")
+    assert sum("i += STRIDE" in phase for phase in phases) == passes

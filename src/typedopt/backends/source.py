@@ -175,6 +175,7 @@ class Writer:
         self.variables = 0
         self.names: dict[Node, str] = {}
         self.spread: dict[Node, str] = {}
+        self.tests: dict[Node, str] = {}
 
     def new_cell(self) -> int:
         """Add a cell to the row."""
@@ -268,28 +269,35 @@ class Writer:
         return self.bind("stop", f"where({self.scalar(needed)}, stop, 0)")
 
     def sweep(self, sweep: passes.Sweep) -> None:
-        """Write a pass over a chunk of elements."""
+        """Write a pass over a chunk: one loop for a leaf with a gradient, and one for the rest."""
         if sweep.needed is node.FALSE:
             return
         neutrals = [_literal(context.neutral(each.op)) for each in sweep.reductions]
         sums = [self.bind("sum", f"spread_float64({neutral})") for neutral in neutrals]
-        with self.block(f"if {self.scalar(sweep.needed)}:"):
-            body, loads, stores = self.prepare(sweep)
-            self.emit("i = start")
-            with self.block("while i < stop:"):
-                for each in body:
-                    self.names[each] = self.bind("x", self.loop_expression(each, loads))
-                for each, name, neutral in zip(sweep.reductions, sums, neutrals, strict=True):
-                    term = self.bind(
-                        "x", f"widen({self.element(each.args[0])}, i, stop, {neutral})"
-                    )
-                    term = f"{term} * {term}" if each.op == "sum_squares" else term
-                    self.emit(f"{name} = {_combine(each, name, term)}")
-                for call, value in stores:
-                    self.emit(f"{call}, {self.element(value)})")
-                self.emit("i += STRIDE")
+        present = program.PRESENT
+        for truth, test in ((node.TRUE, present), (node.FALSE, node.negate(present))):
+            case = passes.assuming(sweep, present, truth)
+            self.names, self.spread = {}, {}
+            if case.needed is not node.FALSE:
+                with self.block(f"if {self.scalar(node.both(test, case.needed))}:"):
+                    self.whole_loop(case, sums, neutrals)
         for index, (each, name) in enumerate(zip(sweep.reductions, sums, strict=True)):
             self.emit(f"keep_{'max' if each.op == 'max' else 'sum'}(partials, {index}, {name})")
+
+    def whole_loop(self, sweep: passes.Sweep, sums: Sequence[str], neutrals: Sequence[str]) -> None:
+        """Write a loop, and what precedes it."""
+        body, loads, stores = self.prepare(sweep)
+        self.emit("i = start")
+        with self.block("while i < stop:"):
+            for each in body:
+                self.names[each] = self.bind("x", self.loop_expression(each, loads))
+            for each, name, neutral in zip(sweep.reductions, sums, neutrals, strict=True):
+                term = self.bind("x", f"widen({self.element(each.args[0])}, i, stop, {neutral})")
+                term = f"{term} * {term}" if each.op == "sum_squares" else term
+                self.emit(f"{name} = {_combine(each, name, term)}")
+            for call, value in stores:
+                self.emit(f"{call}, {self.element(value)})")
+            self.emit("i += STRIDE")
 
     def prepare(
         self, sweep: passes.Sweep
@@ -297,11 +305,15 @@ class Writer:
         """Write what precedes a loop. Return its nodes, and the `access` of each load and store."""
         roots = [each.args[0] for each in sweep.reductions] + [s.value for s in sweep.stores]
         body = passes.loop_nodes(roots)
-        for operand in [arg for each in body for arg in each.args] + roots:
+        # A branch's test stays a scalar: a jump that is always predicted beats blending lanes.
+        tests = dict.fromkeys(each.args[0] for each in body if node.is_branch(each))
+        self.tests = {test: self.bind("test", self.scalar(test)) for test in tests}
+        for operand in [arg for each in body for arg in each.args[node.is_branch(each) :]] + roots:
             self.hoist(operand)
         loads = {
             read: self.access("load", self.inputs, program.buffer_of(read), needed, sweep)
             for read, needed in sweep.loads
+            if read in body
         }
         stores = [
             (self.access("store", self.outputs, s.buffer, s.needed, sweep), s.value)
@@ -318,6 +330,9 @@ class Writer:
 
     def loop_expression(self, each: Node, loads: dict[Node, str]) -> str:
         """Return the expression for a value inside the loop."""
+        if node.is_branch(each):
+            test, *choices = each.args
+            return _expression(each.op, [self.tests[test], *map(self.element, choices)])
         if each.op != "read":
             return _expression(each.op, [self.element(arg) for arg in each.args])
         if precision.widened(program.buffer_of(each).dtype) == self.dtype:

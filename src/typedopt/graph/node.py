@@ -192,13 +192,17 @@ def changes(value: Node, old: Node) -> Node:
     return where(test, changes(a, old), changes(b, old))
 
 
+def with_args(node: Node, args: Iterable[Node]) -> Node:
+    """Return the same operation on other arguments, unsimplified."""
+    return make(node.op, node.scope, *args, boolean=node.boolean, payload=node.payload)
+
+
 def substituted(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """Rebuild expressions with some nodes replaced by others of the same scope."""
     roots, new = list(roots), dict(replacements)
     for each in in_order(roots, lambda each: each not in replacements):
         if each not in new:
-            args = [new[arg] for arg in each.args]
-            new[each] = make(each.op, each.scope, *args, boolean=each.boolean, payload=each.payload)
+            new[each] = with_args(each, [new[arg] for arg in each.args])
     return [new[root] for root in roots]
 
 

@@ -206,6 +206,34 @@ def _sweep(reductions: dict[Node, Node], stores: tuple[Store, ...]) -> Sweep:
     return Sweep(tuple(reversed(loads)), tuple(reductions), stores, anything)
 
 
+def assuming(sweep: Sweep, condition: Node, truth: Node) -> Sweep:
+    """Simplify a sweep for the leaves on which a scalar condition is `TRUE`, or `FALSE`."""
+
+    def is_rebuilt(each: Node) -> bool:
+        return each.scope is Scope.ELEMENT or each.op.startswith("logical")
+
+    new = {condition: truth}
+
+    def simple(root: Node) -> Node:
+        for each in node.in_order([root], lambda each: each not in new and is_rebuilt(each)):
+            if each in new or not is_rebuilt(each):
+                new.setdefault(each, each)
+                continue
+            args = [new[arg] for arg in each.args]
+            if each.op == "where" or each.op.startswith("logical"):
+                new[each] = node.apply(each.op, *args)
+            else:  # Arithmetic keeps its scope, and so its precision.
+                new[each] = node.with_args(each, args)
+        return new[root]
+
+    return Sweep(
+        tuple((read, simple(needed)) for read, needed in sweep.loads),
+        tuple(node.with_args(each, map(simple, each.args)) for each in sweep.reductions),
+        tuple(Store(s.buffer, simple(s.value), simple(s.needed)) for s in sweep.stores),
+        simple(sweep.needed),
+    )
+
+
 def loop_nodes(roots: Sequence[Node]) -> list[Node]:
     """List the nodes that must be computed for each element, each after its arguments."""
     ordered = node.in_order(roots, lambda each: each.scope is Scope.ELEMENT)

@@ -181,7 +181,14 @@ def _dither(builder: Ir, value: Ir, noise: Ir) -> Ir:
 
 def _widen(builder: Ir, value: Ir, index: Ir, stop: Ir, neutral: Ir) -> Ir:
     wide = _convert(builder, value, "float64")
-    return builder.select(_mask(builder, index, stop), wide, _spread(builder, neutral))
+    outcomes = _whole_or_part(
+        builder,
+        index,
+        stop,
+        lambda: wide,
+        lambda mask: builder.select(mask, wide, _spread(builder, neutral)),
+    )
+    return _merge(builder, *outcomes)
 
 
 def _keep(combine: Callable[..., Ir], builder: Ir, address: Ir, index: Ir, value: Ir) -> None:
