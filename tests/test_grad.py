@@ -1,5 +1,6 @@
 """The arithmetic of gradients."""
 
+import collections
 import math
 
 import numpy as np
@@ -80,6 +81,11 @@ def test_the_gradient_that_jax_gives_an_integer_leaf_is_carried():
     assert total.norm() == pytest.approx(math.sqrt(8))
 
 
+def test_a_record_may_have_fields_named_like_an_arrays_attributes():
+    gamma = collections.namedtuple("Gamma", "shape dtype ndim")(*np.ones((3, 2)))
+    assert (flat(to.Grad({"g": gamma}) + 2 * to.Grad({"g": gamma})) == 3).all()
+
+
 GRAD = to.Grad({"w": np.ones(2)})
 NESTED = to.Grad({"a": {"b": [GRAD.tree]}})
 CYCLE = {}
@@ -99,6 +105,7 @@ CYCLE["self"] = CYCLE
         (lambda: NESTED + to.Grad({"a": {"b": [{}]}}), to.TreeError, "'a/b/0' lacks the key 'w'"),
         (lambda: NESTED - to.Grad({"a": {"b": [{"w": 1.0}]}}), to.TreeError, "'a/b/0/w'.*shape"),
         (lambda: to.Grad(CYCLE) + to.Grad(CYCLE), to.TreeError, "contains itself"),
+        (lambda: GRAD + to.Grad({"w": np.zeros(2, [("float0", "V0")])}), to.TreeError, "no width"),
         (lambda: GRAD + to.Grad({"w": "text"}), to.TreeError, "gradient 'w'.*str"),
         (lambda: GRAD + to.Grad({"w": to.SparseRows([2], np.ones(1))}), to.TreeError, "row 2"),
         (lambda: to.Grad(to.SparseRows([0], np.ones(1))).map(np.exp), to.TreeError, "zeros"),

@@ -339,3 +339,15 @@ def test_scalar_work_does_not_grow_with_the_leaves():
         return text.count("stablehlo.exponential")
 
     assert operations(1) == operations(10) > 0
+
+
+@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_an_integer_leaf_is_carried_through_gradient_arithmetic_and_a_step(transform):
+    optimizer = to.SGD(lr=0.25)
+
+    def step(params):
+        grads = to.Grad(jax.grad(lambda p: p["w"].sum(), allow_int=True)(params))
+        return optimizer.update(grads + 2 * grads, optimizer.init(params), params)[1]
+
+    moved = transform(step)({"w": jnp.ones(2), "n": jnp.arange(2)})
+    assert (moved["w"].tolist(), moved["n"].tolist()) == ([0.25, 0.25], [0, 1])

@@ -19,7 +19,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 import attrs
-import numpy as np
 
 from typedopt.graph import context, node, passes, precision, program
 from typedopt.graph.node import Node, Scope
@@ -83,7 +82,7 @@ class Kernels:
 @functools.lru_cache(maxsize=256)
 def generate(variants: tuple[Variant, ...]) -> Kernels:
     """Write the kernels of a step whose last variant is that of the step-wide scalars."""
-    lowered = tuple(map(without_denormals, variants))
+    lowered = tuple(map(precision.without_denormals, variants))
     cut = passes.cut(lowered)
     width = max(
         len(phase.reductions)
@@ -97,32 +96,6 @@ def generate(variants: tuple[Variant, ...]) -> Kernels:
     }
     neutrals = tuple(context.neutral(total.op) for total in cut.totals)
     return Kernels(cut.sweeps, kernels, neutrals, width)
-
-
-def without_denormals(variant: Variant) -> Variant:
-    """Store denormal slot values as zero.
-
-    A moment that decays under zero gradients would otherwise stick at the smallest denormal,
-    which many processors multiply a hundred times slower, for the rest of the run.
-    """
-    smallest = node.constant(float(np.finfo(variant.dtype).smallest_normal))
-
-    def flush(value: Node, old: Node) -> Node:
-        if value is old or value.scope is not Scope.ELEMENT:
-            return value
-        if node.is_branch(value):
-            test, a, b = value.args
-            return node.where(test, flush(a, old), flush(b, old))
-        return node.where(node.apply("less", node.apply("abs", value), smallest), node.ZERO, value)
-
-    def is_slot(buffer: Buffer) -> bool:
-        return buffer.name != program.PARAM and buffer != precision.RESIDUAL
-
-    outputs = tuple(
-        (buffer, flush(value, buffer.read()) if is_slot(buffer) else value)
-        for buffer, value in variant.outputs
-    )
-    return attrs.evolve(variant, outputs=outputs)
 
 
 _OPERATORS = {
@@ -152,7 +125,7 @@ def _literal(value: float) -> str:
 
 
 def _combine(reduction: Node, a: str, b: str) -> str:
-    return _expression("maximum" if reduction.op.endswith("max") else "add", (a, b))
+    return _expression("maximum" if node.is_max(reduction.op) else "add", (a, b))
 
 
 class Writer:

@@ -27,8 +27,8 @@ _RUN = 4096  # A float32 sum of so many squares is good to about seven digits.
 
 def is_inert(leaf: object) -> bool:
     """Tell whether a gradient's leaf is no gradient: None, or a name or function carried along."""
-    if isinstance(leaf, np.ndarray):  # JAX gives an integer leaf a gradient of no width.
-        return bool(leaf.dtype.names == ("float0",))
+    if library_of(leaf):  # JAX gives an integer leaf a gradient of no width.
+        return getattr(getattr(leaf, "dtype", None), "names", None) == ("float0",)
     if isinstance(leaf, _INERT):
         return True
     # A callable that holds arrays is a layer, and those would be its gradients.
@@ -133,7 +133,7 @@ def _sum_squares(name: str, leaf: Array) -> float:
 def _combine(left: Any, right: Any, subtract: bool, name: str = "", depth: int = 0) -> Any:
     kind = type(left)
     if kind is type(right):
-        if getattr(left, "shape", ()) and library_of(left) and left.shape == right.shape:
+        if trees.has_axes(left) and left.shape == right.shape and left.dtype == right.dtype:
             return left if is_inert(left) else left - right if subtract else left + right
         if kind is dict and depth < trees.MAX_DEPTH and left.keys() == right.keys():
             below, depth = f"{name}/" if name else "", depth + 1  # The commonest case, unsorted.
@@ -154,10 +154,16 @@ def _combine(left: Any, right: Any, subtract: bool, name: str = "", depth: int =
         right = right * -1.0 if subtract else right
         rows, other = (left, right) if isinstance(left, RowsLeaf) else (right, left)
         return rows.added_to(other, trees.label("gradient", name))
-    found = [tuple(np.shape(x)) if library_of(x) else type(x).__name__ for x in (left, right)]
+    found = [_shape_or_kind(each) for each in (left, right)]
     if found[0] != found[1] or not library_of(left):
         raise TreeError(
             f"{trees.label('gradient', name)} is {found[0]} in one Grad and {found[1]} in the "
             "other; both must be arrays of the same shape"
         )
     return left - right if subtract else left + right
+
+
+def _shape_or_kind(leaf: Array) -> object:
+    if not library_of(leaf):
+        return type(leaf).__name__
+    return "of no width" if is_inert(leaf) else tuple(np.shape(leaf))

@@ -50,7 +50,7 @@ class Frame:
 
 def neutral(op: str) -> float:
     """Return a reduction's result when there is nothing to reduce."""
-    return float("-inf") if op.endswith("max") else 0.0
+    return float("-inf") if node.is_max(op) else 0.0
 
 
 active: contextvars.ContextVar[Frame] = contextvars.ContextVar("frame")

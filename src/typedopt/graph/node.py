@@ -179,6 +179,11 @@ def negate(a: Node) -> Node:
     return apply("logical_not", a)
 
 
+def is_max(op: str) -> bool:
+    """Tell whether a reduction takes the largest value, as opposed to a sum."""
+    return op.endswith("max")
+
+
 def is_branch(node: Node) -> bool:
     """Tell whether a node chooses between two values once for a whole leaf."""
     return node.op == "where" and node.args[0].scope is not Scope.ELEMENT

@@ -1,4 +1,4 @@
-"""Keep float32 values in 16 bits without losing small updates.
+"""How values are stored: in 16 bits without losing small updates, and without denormals.
 
 A parameter is rounded to nearest, and a residual keeps what that drops. A slot is rounded at
 random, so that its errors cancel.
@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import functools
 
+import attrs
+import numpy as np
+
 from typedopt.graph import node, program
 from typedopt.graph.node import Node, Scope
-from typedopt.graph.program import Buffer
+from typedopt.graph.program import Buffer, Variant
 from typedopt.graph.tensor import Operand, Tensor, arithmetic, number
 
 # Each 16-bit dtype's largest relative rounding error, and the size below which that stops
@@ -104,3 +107,29 @@ def dithered(value: Node, slot: Buffer, *words: Node) -> Node:
     noise = Tensor(POSITION.read()) + key
     new = node.make(DITHER, Scope.ELEMENT, _if_changed(value, slot.read()), noise.node)
     return node.where(node.changes(value, slot.read()), new, slot.read())
+
+
+def without_denormals(variant: Variant) -> Variant:
+    """Store denormal slot values as zero.
+
+    A moment that decays under zero gradients would otherwise stick at the smallest denormal,
+    which many processors multiply a hundred times slower, for the rest of the run.
+    """
+    smallest = node.constant(float(np.finfo(variant.dtype).smallest_normal))
+
+    def flush(value: Node, old: Node) -> Node:
+        if value is old or value.scope is not Scope.ELEMENT:
+            return value
+        if node.is_branch(value):
+            test, a, b = value.args
+            return node.where(test, flush(a, old), flush(b, old))
+        return node.where(node.apply("less", node.apply("abs", value), smallest), node.ZERO, value)
+
+    def is_slot(buffer: Buffer) -> bool:
+        return buffer.name != program.PARAM and buffer != RESIDUAL
+
+    outputs = tuple(
+        (buffer, flush(value, buffer.read()) if is_slot(buffer) else value)
+        for buffer, value in variant.outputs
+    )
+    return attrs.evolve(variant, outputs=outputs)

@@ -18,7 +18,7 @@ from typedopt.backends.cuda import records
 from typedopt.backends.cuda.records import HEADER, LANES, STRIDE, WARP
 from typedopt.graph import context, node, passes, program
 from typedopt.graph.node import Node, Scope
-from typedopt.graph.precision import POSITION, POSITION_FACTOR
+from typedopt.graph.precision import POSITION, POSITION_FACTOR, without_denormals
 from typedopt.graph.program import Buffer, Variant
 
 # Sets words to an entry of this call's vector, plus an offset.
@@ -126,7 +126,7 @@ class Program:
 def generate(variants: tuple[Variant, ...]) -> Program:
     """Write the kernels of a step."""
     kernels = source.generate(variants)
-    lowered = tuple(map(source.without_denormals, variants))
+    lowered = tuple(map(without_denormals, variants))
     cut = passes.cut(lowered)
     parts, scalars = {}, _SCALARS
     sweeps: tuple[dict[str, str], ...] = tuple({} for _ in cut.sweeps)
@@ -182,14 +182,9 @@ class _Scalars(_Branch):
     def terms(self, terms: Sequence[tuple[Node, Node]]) -> None:
         """Leave the leaf's terms where a fold will combine them with those of the others."""
         for total in dict(terms):
-            combine = functools.partial(node.apply, "maximum" if is_max(total) else "add")
+            combine = functools.partial(node.apply, "maximum" if node.is_max(total.op) else "add")
             value = self.scalar(functools.reduce(combine, [b for a, b in terms if a is total]))
             self.emit(f"write_float64(leaf[{records.TERMS}], {self.totals.index(total)}, {value})")
-
-
-def is_max(reduction: Node) -> bool:
-    """Tell whether a reduction takes the largest value, as opposed to a sum."""
-    return reduction.op.endswith("max")
 
 
 def _itemsize(buffer: Buffer) -> int:
@@ -242,7 +237,7 @@ class _Sweep(_Branch):
                 self.loop(sweep, sums, 1)
         partials = f"leaf[{records.PARTIALS}]"
         for index, (each, name) in enumerate(zip(sweep.reductions, sums, strict=True)):
-            keep = "keep_max" if is_max(each) else "keep_sum"
+            keep = "keep_max" if node.is_max(each.op) else "keep_sum"
             self.emit(
                 f"{keep}({partials}, chunk * {self.width} + {index}, finish_{each.op}({name}))"
             )

@@ -14,6 +14,7 @@ from typedopt.backends.cuda.records import CHUNK, FAN_IN, HEADER, WARP
 from typedopt.backends.job import HYPERPARAMETERS, Task
 from typedopt.backends.source import Cell
 from typedopt.graph import context, node, passes
+from typedopt.graph.node import is_max
 
 # Addresses within the image start here until it is placed. No other word of it is this large.
 _ORIGIN = 1 << 60
@@ -193,8 +194,8 @@ class Tables:
             runs = [run for leaf in self._leaves for run in self._runs(leaf, index)]
             for total in due:
                 at = 8 * code.totals.index(total)
-                target, is_max = self._totals + at, program.is_max(total)
-                runs.append(_Run(self._terms + at, count, len(code.totals), target, is_max))
+                target, largest = self._totals + at, is_max(total.op)
+                runs.append(_Run(self._terms + at, count, len(code.totals), target, largest))
             self._fold(runs)
         # The step-wide scalars are overwritten only when every leaf has read them.
         last = len(code.sweeps) - 1
@@ -211,7 +212,7 @@ class Tables:
             for column, each in enumerate(phase.reductions):
                 target = leaf.results + 8 * leaf.part.results.index(each)
                 start = leaf.partials + 8 * column
-                yield _Run(start, leaf.chunks, width, target, program.is_max(each))
+                yield _Run(start, leaf.chunks, width, target, is_max(each.op))
 
     def _fold(self, runs: list[_Run]) -> None:
         """Reduce runs as a tree of fixed shape, with one launch for each of its levels."""
