@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from typedopt.backends import overlap, staged, traced
+from typedopt.backends import interrupts, overlap, staged, traced
 from typedopt.backends.evaluation import Evaluation
 from typedopt.backends.job import HYPERPARAMETERS, Job, Rows, Runner
 from typedopt.backends.libraries import Array, Layout, describe
@@ -34,8 +34,9 @@ def build(job: Job) -> Runner:
             results = evaluate(arrays)
         if job.fresh:
             return results
-        for index, value in zip(job.outputs, results, strict=True):
-            job.layouts[index].library.assign(arrays[index], value)
+        with interrupts.deferred():
+            for index, value in zip(job.outputs, results, strict=True):
+                job.layouts[index].library.assign(arrays[index], value)
         return ()
 
     return run

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import attrs
 import numpy as np
 
-from typedopt.backends import algebra
+from typedopt.backends import algebra, interrupts
 from typedopt.backends.job import Job, Place, Runner, Shard, Task
 from typedopt.backends.libraries import Array, Layout, describe
 from typedopt.graph import node, program, stages
@@ -274,14 +274,16 @@ class _Staged:
                     memory.cells[cell] = None
         values = itertools.chain.from_iterable([read(memory) for read in self.new_wholes])
         wholes = dict(zip(self.wholes, values, strict=True))
+        layouts = self.job.layouts
+        if wholes and not self.job.fresh:
+            with interrupts.deferred():
+                results = self.stages[-1].run(arrays, memory.cells)
+                for index, value in wholes.items():
+                    if results is not None and value is not arrays[index]:
+                        layouts[index].library.assign(arrays[index], value)
+            return results
         results = self.stages[-1].run(arrays, memory.cells)
         if results is None or not wholes:
-            return results
-        layouts = self.job.layouts
-        if not self.job.fresh:
-            for index, value in wholes.items():
-                if value is not arrays[index]:
-                    layouts[index].library.assign(arrays[index], value)
             return results
         others = iter(results)
         return [

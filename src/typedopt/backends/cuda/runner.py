@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from typedopt.backends import interrupts
 from typedopt.backends.cpu.headers import Headers
 from typedopt.backends.cpu.records import MAY_OVERLAP, STALE
 from typedopt.backends.cuda import program
@@ -153,7 +154,8 @@ class Step:
             source, arguments = workspace.link
             address = batch.keep(self._framework.upload(vector))
             batch.work.append(Launch(source, (*arguments, address)))
-        self._device.enqueue(stream, batch.work + workspace.launches)
+        with interrupts.deferred():
+            self._device.enqueue(stream, batch.work + workspace.launches)
         workspace.linked = linked
 
 
