@@ -11,8 +11,9 @@ demo: .venv-demo/installed
 test: .venv-test/installed
 	.venv-test/bin/python -m pytest $(ARGS)
 
+QUICK = config editing errors grad imports layouts mathematics reference rules schedules trees
 test-quick: .venv-test/installed
-	.venv-test/bin/python -m pytest -m "not slow" $(ARGS)
+	.venv-test/bin/python -m pytest -m "not slow" $(QUICK:%=tests/test_%.py) $(ARGS)
 
 # On a GPU if there is one. Otherwise the kernels are compiled, assembled and simulated.
 test-cuda: .venv-test-cuda/installed

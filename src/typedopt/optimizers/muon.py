@@ -202,6 +202,6 @@ def _orthogonalized(
             factors.append(gram @ (c * gram + b_one) + a_one)
         product = functools.reduce(operator.matmul, factors)
         if start + run >= steps and scale != "none":
-            product *= s
+            product = s * product
         x = x @ product if rows > columns else product @ x
     return (algebra.reshape(x, leaves.shape),)
