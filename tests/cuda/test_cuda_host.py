@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import sys
-from types import SimpleNamespace
+import tempfile
 
 import numpy as np
 import pytest
@@ -132,10 +132,11 @@ def test_an_error_of_the_driver_is_named(machine):
 
 
 def test_indices_beyond_32_bits(machine, fake):
-    """Only the leaf's last elements exist, and only the last block of each launch is run."""
-    tail, size = np.ones(5, "float32"), 2**32 + 5
-    interface = {"data": (tail.ctypes.data - 4 * 2**32, False), "shape": (size,), "typestr": "f4"}
-    leaf = type(fake.like)(np.asarray(SimpleNamespace(__array_interface__=interface)), 0)
+    """The leaf is a sparse file, and only the last block of each launch is run."""
+    with tempfile.TemporaryFile() as file:
+        whole = np.asarray(np.memmap(file, "float32", "w+", shape=2**32 + 5))
+    tail, leaf = whole[-5:], type(fake.like)(whole, 0)
+    tail[:] = 1
     machine.execute = lambda source, blocks, *rest: retargeted.execute(
         source, blocks, *rest, first=blocks - 1 if blocks > 1000 else 0
     )
