@@ -256,7 +256,7 @@ def in_periods(contender: Contender, *, first_steps: int = 0) -> Contender:
 def matrix_races() -> Iterator[Race]:
     """Yield the races of the optimizers whose speed also depends on the leaves' library."""
     level, double = dict.fromkeys(STANDARD, 1.0), dict.fromkeys(STANDARD, 2.0)
-    del level["124M"]  # Its matrix products would take a small machine an hour.
+    del level["124M"]  # Its matrix products take too long on a small machine.
     muon = to.Muon(
         lr=LR,
         weight_decay=0,

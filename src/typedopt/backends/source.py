@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -255,7 +256,8 @@ class Writer:
                 with self.block(f"if {self.scalar(node.both(test, case.needed))}:"):
                     self.whole_loop(case, sums, neutrals)
         for index, (each, name) in enumerate(zip(sweep.reductions, sums, strict=True)):
-            self.emit(f"keep_{'max' if each.op == 'max' else 'sum'}(partials, {index}, {name})")
+            keep = "keep_max" if node.is_max(each.op) else "keep_sum"
+            self.emit(f"{keep}(partials, {index}, {name})")
 
     def whole_loop(self, sweep: passes.Sweep, sums: Sequence[str], neutrals: Sequence[str]) -> None:
         """Write a loop, and what precedes it."""
@@ -281,7 +283,8 @@ class Writer:
         # A branch's test stays a scalar: a jump that is always predicted beats blending lanes.
         tests = dict.fromkeys(each.args[0] for each in body if node.is_branch(each))
         self.tests = {test: self.bind("test", self.scalar(test)) for test in tests}
-        for operand in [arg for each in body for arg in each.args[node.is_branch(each) :]] + roots:
+        vectors = [each.args[1:] if node.is_branch(each) else each.args for each in body]
+        for operand in itertools.chain(*vectors, roots):
             self.hoist(operand)
         loads = {
             read: self.access("load", self.inputs, program.buffer_of(read), needed, sweep)

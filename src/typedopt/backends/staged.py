@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -275,16 +276,16 @@ class _Staged:
         values = itertools.chain.from_iterable([read(memory) for read in self.new_wholes])
         wholes = dict(zip(self.wholes, values, strict=True))
         layouts = self.job.layouts
-        if wholes and not self.job.fresh:
-            with interrupts.deferred():
-                results = self.stages[-1].run(arrays, memory.cells)
+        assigns = bool(wholes) and not self.job.fresh
+        with interrupts.deferred() if assigns else contextlib.nullcontext():
+            results = self.stages[-1].run(arrays, memory.cells)
+            if results is None or not wholes:
+                return results
+            if assigns:
                 for index, value in wholes.items():
-                    if results is not None and value is not arrays[index]:
+                    if value is not arrays[index]:
                         layouts[index].library.assign(arrays[index], value)
-            return results
-        results = self.stages[-1].run(arrays, memory.cells)
-        if results is None or not wholes:
-            return results
+                return results
         others = iter(results)
         return [
             layouts[i].library.result(wholes[i], arrays[i]) if i in wholes else next(others)

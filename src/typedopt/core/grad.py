@@ -136,8 +136,10 @@ def _combine(left: Any, right: Any, subtract: bool, name: str = "", depth: int =
         if trees.has_axes(left) and left.shape == right.shape and left.dtype == right.dtype:
             return left if is_inert(left) else left - right if subtract else left + right
         if kind is dict and depth < trees.MAX_DEPTH and left.keys() == right.keys():
-            below, depth = f"{name}/" if name else "", depth + 1  # The commonest case, unsorted.
-            return {k: _combine(left[k], right[k], subtract, f"{below}{k}", depth) for k in left}
+            return {  # The commonest case, without sorting.
+                key: _combine(child, right[key], subtract, trees.child_name(name, key), depth + 1)
+                for key, child in left.items()
+            }
     if right is None:
         return left
     if left is None:

@@ -130,7 +130,8 @@ def label(role: str, name: str) -> str:
     return f"{role} {name!r}" if name else f"the {role}"
 
 
-def _join(name: str, key: Hashable) -> str:
+def child_name(name: str, key: Hashable) -> str:
+    """Return the name of what a container holds under a key."""
     return f"{name}/{key}" if name else str(key)
 
 
@@ -160,7 +161,7 @@ def flatten(tree: object, role: str = "parameter", root: str = "") -> Flat:
             _refuse_undeclared_arrays(value, keys, place)
         above += (id(value),)
         pairs = zip(keys, _children(value, keys, place), strict=True)
-        children = tuple([visit(child, _join(name, key), above) for key, child in pairs])
+        children = tuple([visit(child, child_name(name, key), above) for key, child in pairs])
         return Branch(type(value), keys, children)
 
     return Flat(visit(tree, root, ()), names, leaves)
@@ -225,7 +226,7 @@ def leaves_like(
                 refuse(name, problem)
             children = _children(value, branch.keys, label(role, name))
         for key, below, child in zip(branch.keys, branch.children, children, strict=True):
-            visit(below, child, _join(name, key))
+            visit(below, child, child_name(name, key))
 
     visit(structure, tree, root)
     return leaves

@@ -71,6 +71,7 @@ class Tables(Headers):
         streaming = self.new_bytes >= STREAMING_BYTES
         leaves["kernel"] = [
             # Listed rows are written to scratch memory, which should stay in the cache.
+            # A kernel with no elements to store is not worth compiling a second time.
             loader.kernel(kernel.source, streaming=streaming and size > 0 and not task.rows_only)
             for task, kernel, size in zip(tasks, kernels, sizes.tolist(), strict=True)
         ]
