@@ -24,7 +24,9 @@ def _wait() -> None:
     torch.get_device_module(DEVICE).synchronize()
 
 
-def _on_device(start: Start) -> Contender:
+def on_device(start: Start) -> Contender:
+    """Start with copies of a problem's leaves on the GPU."""
+
     def contender(problem: Problem) -> Run:
         params, grads = (
             [torch.tensor(leaf, device=DEVICE) for leaf in tree.values()]
@@ -108,9 +110,9 @@ def floor(accesses: int) -> Contender:
 
 def race(title: str, own: Start, peers: dict[str, Start], accesses: int, *ratios: float) -> Race:
     """Return a race that has 90% of a copy's rate as its target on the largest workload."""
-    contenders = {f"torch {label}": _on_device(start) for label, start in peers.items()}
+    contenders = {f"torch {label}": on_device(start) for label, start in peers.items()}
     goals = targets(*ratios) if ratios else {}
-    return Race(title, _on_device(own), contenders, floor(accesses), goals, {"124M": 0.9})
+    return Race(title, on_device(own), contenders, floor(accesses), goals, {"124M": 0.9})
 
 
 def races() -> Iterator[Race]:

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 import typedopt as to
+from benchmarks.contenders.leaves import LIBRARIES, leaves_of, on_leaves_of
 from benchmarks.harness import Options, Race, Run
-from benchmarks.suites.rules import LIBRARIES, LR, leaves_of, on_leaves_of
+from benchmarks.suites import cuda
 from benchmarks.table import Table
 from benchmarks.workloads import WORKLOADS, Problem, Shape
 
+LR = 1e-2
 MUON = to.Muon(lr=LR, weight_decay=0)
 
 
@@ -55,8 +57,40 @@ def peak(optimizer: to.Optimizer, shapes: list[Shape]) -> tuple[float, float]:
     return held / (4 * problem.size), (most - held) / (4 * problem.size)
 
 
+def _torch_muon(params: cuda.Tensors, grads: cuda.Tensors, *, skipped: int) -> tuple:
+    """Step PyTorch's Muon, and its fused AdamW for the vectors and so many first leaves."""
+    hidden, others = [], []
+    for number, (param, grad) in enumerate(zip(params, grads, strict=True)):
+        param.grad = grad
+        (hidden if param.ndim == 2 and number >= skipped else others).append(param)
+    optimizers = [torch.optim.Muon(hidden, LR)]
+    optimizers += [torch.optim.AdamW(others, LR, weight_decay=0.1, fused=True)] if others else []
+    return lambda: [each.step() for each in optimizers], list
+
+
+def gpu_tables(options: Options) -> Iterator[Table]:
+    """Yield Muon's times on a GPU beside PyTorch's, which always iterates in bfloat16."""
+    matrices, model = (block(32), "tiny") if options.quick else (block(768), "124M")
+    for narrow, name, shapes, embeddings in (
+        (True, "block", matrices, 0),
+        (True, model, WORKLOADS[model], int(not options.quick)),
+        (False, "block", matrices, 0),
+    ):
+        own = cuda.ours(to.Muon(lr=LR, ns_bfloat16=narrow, adam_for=["^0$"] * embeddings))
+        peer = cuda.on_device(functools.partial(_torch_muon, skipped=embeddings))
+        race = Race("", cuda.on_device(own), {"torch": peer}, tolerance=0.1)
+        title = f"Muon in {'bfloat16' if narrow else 'float32'} on {torch.cuda.get_device_name()}"
+        yield Table(title, [race.row(name, Problem(shapes), options)], "ms")
+
+
+def time_on_gpu() -> None:
+    """Print the GPU's tables alone. It takes half a minute, and needs no peer but PyTorch."""
+    for table in gpu_tables(Options(rounds=3, seconds=0.1)):
+        print(table, flush=True)
+
+
 def tables(options: Options) -> Iterator[Table | str]:
-    """Yield a table of times for each array library, and one line on memory for each rule."""
+    """Yield times for each array library, one line on memory for each rule, and a GPU's times."""
     width = 32 if options.quick else 768
     for library in LIBRARIES:
         peers = {"published": functools.partial(published, library)}
@@ -73,3 +107,5 @@ def tables(options: Options) -> Iterator[Table | str]:
                 f"{type(optimizer).__name__} on {name}: the state is {state:.2f} times the "
                 f"parameters, and a step adds at most {step:.2f}.\n"
             )
+    if torch.cuda.is_available():
+        yield from gpu_tables(options)

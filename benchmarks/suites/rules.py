@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-import numpy as np
 import optax
 import prodigyopt
 import pytorch_optimizer
@@ -15,6 +14,7 @@ import torch
 
 import typedopt as to
 from benchmarks.contenders import floor, pytorch, xla
+from benchmarks.contenders.leaves import LIBRARIES, leaves_of, on_leaves_of
 from benchmarks.contenders.recipes import adam_mini, given, grafted_on_sgd, projected
 from benchmarks.harness import Contender, Options, Race, Run
 from benchmarks.table import Table
@@ -279,29 +279,8 @@ RULES = [
     ),
 ]
 
-# How to copy a leaf, and how to share a gradient.
-LIBRARIES = {"NumPy": (np.array, np.asarray), "torch": (torch.tensor, torch.from_numpy)}
 # A vocabulary's side is left out, as is usual.
 SOAP = {"lr": LR, "max_precondition_dim": 4096}
-
-
-def leaves_of(library: str, problem: Problem) -> tuple[to.Grad, dict]:
-    """Return a problem's gradients and a copy of its parameters, in an array library."""
-    copy, share = LIBRARIES[library]
-    grads = to.Grad({name: share(leaf) for name, leaf in problem.grads.items()})
-    return grads, {name: copy(leaf) for name, leaf in problem.params.items()}
-
-
-def on_leaves_of(library: str, optimizer: to.Optimizer, **inputs: object) -> Contender:
-    """Step with `update_inplace`, whose matrix work then runs in that library."""
-
-    def start(problem: Problem) -> Run:
-        grads, params = leaves_of(library, problem)
-        state = optimizer.init(params)
-        step = functools.partial(optimizer.update_inplace, grads, state, params, **inputs)
-        return Run(step, params.values)
-
-    return start
 
 
 def optax_adafactor(problem: Problem) -> Run | None:
