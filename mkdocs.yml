@@ -17,7 +17,9 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Using it: [loops.md, optimizers.md, minimizing.md, matrices.md, wrappers.md, schedules.md, sparse.md, precision.md, checkpoints.md, types.md]
-  - Frameworks and devices: [torch.md, trainers.md, keras.md, jax.md, onnx.md, embedding.md, cuda.md, devices.md, migrating.md]
-  - Inside: [writing-optimizers.md, speed.md, architecture.md]
+  - Frameworks: [torch.md, trainers.md, keras.md, jax.md, loops.md, migrating.md]
+  - Topics: [optimizers.md, wrappers.md, schedules.md, precision.md, matrices.md, sparse.md, minimizing.md, checkpoints.md, types.md]
+  - Devices and runtimes: [cuda.md, devices.md, onnx.md]
+  - Extending it: [writing-optimizers.md, writing-wrappers.md, embedding.md, architecture.md]
+  - speed.md
   - api.md
