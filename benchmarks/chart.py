@@ -35,7 +35,7 @@ def main() -> None:
     axes.set_xticks(range(len(STANDARD)), STANDARD)
     axes.set_ylabel("fastest peer's time ÷ typedopt's")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize="small")
     figure.savefig(DOCS / "images" / "speed.png")
 
 
