@@ -2,6 +2,7 @@
 
 import collections
 import math
+import types
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from stepping import arrays_in, assert_close, bits, train
 from strategies import builders, generators
 
 import typedopt as to
+from typedopt.spec import shortcuts
 
 
 def flat(grad):
@@ -121,3 +123,65 @@ def test_mistakes(mistake, error, message):
 def test_the_norm_of_a_long_float32_leaf_neither_overflows_nor_underflows(scale):
     leaf = np.full(3 * 4096 + 5, scale, np.float32)
     assert to.Grad(leaf).norm() == pytest.approx(scale * leaf.size**0.5, rel=1e-6, abs=0)
+
+
+OPERATIONS = {
+    "add": (lambda a, b: (a + b).tree, lambda x, y: x + y),
+    "subtract": (lambda a, b: (a - b).tree, lambda x, y: x - y),
+    "multiply": (lambda a, _: (a * 0.3).tree, lambda x, _: x * 0.3),
+    "divide": (lambda a, _: (a / 0.3).tree, lambda x, _: x / 0.3),
+    "add_scaled": (lambda a, b: to.add_scaled(a.tree, 0.3, b), lambda x, y: x + y * 0.3),
+}
+
+
+@pytest.fixture
+def planning(monkeypatch):
+    """Have every walk followed by a plan, and count the walks."""
+    ticks = []
+    clock = types.SimpleNamespace(perf_counter=lambda: ticks.append(None) or len(ticks))
+    monkeypatch.setattr(shortcuts, "time", clock)
+    return lambda: len(ticks) // 2
+
+
+def drawn(shapes, seed):
+    random = np.random.default_rng(seed)
+    leaves = [random.standard_normal(shape, "float32") for shape in shapes]
+    leaves[0][0] = 1e-40  # Kernels flush such values in slots.
+    return to.Grad({"all": [*leaves[:-1], leaves[-1].T], "again": leaves[0], "frozen": None})
+
+
+@pytest.mark.parametrize("shapes", [[(3,), (2, 5)], [(3,), (), (0,), (300, 201)]])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_plan_gives_the_bits_of_numpy(planning, name, shapes):
+    operation, formula = OPERATIONS[name]
+    for seed in range(2):
+        a, b = drawn(shapes, seed), drawn(shapes, seed + 2)
+        walks, result = planning(), operation(a, b)
+        leaves = [[*each["all"], each["again"]] for each in (result, a.tree, b.tree)]
+        for new, x, y in zip(*leaves, strict=True):
+            assert type(new) is np.ndarray
+            assert bits(new) == bits(np.asarray(formula(x, y)))
+            assert not np.shares_memory(new, x)
+        assert result["frozen"] is None
+    assert planning() == walks
+
+
+@pytest.mark.parametrize("size", [3, 50_000])
+def test_a_plan_declines_other_trees(planning, size):
+    ones = np.ones(size, "float32")
+    for _ in range(2):
+        to.Grad([ones, None]) + to.Grad([ones, None])
+    assert bits((to.Grad([ones, None]) + to.Grad([ones, ones])).tree) == bits([2 * ones, ones])
+    assert (to.Grad([ones, None]) + to.Grad([np.ones(size), None])).tree[0].dtype == "float64"
+    with pytest.raises(to.TreeError, match="same shape"):
+        to.Grad([ones, None]) + to.Grad([ones[:1], None])
+
+
+def test_sums_do_not_change_when_a_plan_takes_over(planning):
+    a, b = (drawn([(7,), (), (0,), (301, 200)], seed) for seed in range(2))
+    x, y = (np.concatenate([*map(np.ravel, arrays_in(g.tree))], dtype=float) for g in (a, b))
+    walked = a.norm(), to.dot(a, b)
+    assert walked == pytest.approx((math.sqrt(x @ x), x @ y), 1e-12)
+    assert planning() == 2
+    assert (a.norm(), to.dot(a, b)) == walked
+    assert planning() == 2

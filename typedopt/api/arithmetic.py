@@ -10,9 +10,11 @@ import numpy as np
 from typedopt import trees
 from typedopt.arrays import NUMPY, Array, library_of
 from typedopt.arrays.symbolic import is_symbolic
+from typedopt.backends.cpu import formulas
 from typedopt.errors import TreeError
 from typedopt.spec import inventory as checks
-from typedopt.spec.grad import Grad, Scalar, is_inert
+from typedopt.spec.grad import Grad, Scalar, as_number, is_inert
+from typedopt.spec.shortcuts import Shortcut
 from typedopt.spec.sparse import RowsLeaf
 
 P = TypeVar("P")
@@ -20,10 +22,14 @@ P = TypeVar("P")
 
 def add_scaled(params: P, factor: Scalar, direction: Grad[P]) -> P:
     """Return params + factor·direction in new arrays, each with its parameter's dtype."""
+    return cast("P", _add_scaled(as_number(factor), params, _require_grad(direction).tree))
+
+
+def _walked_sum(factor: Array, params: P, direction: object) -> P:
     inventory = checks.survey(params)
     structure, names, leaves = inventory.flat
     cure = "a direction has the structure of the parameters, with None for what it leaves out"
-    scaled = (_require_grad(direction) * factor).tree
+    scaled = (Grad(direction) * factor).tree
     moves = trees.leaves_like(structure, scaled, "direction", cure, optional=True)
     results = []
     for leaf, (name, old, move) in enumerate(zip(names, leaves, moves, strict=True)):
@@ -46,8 +52,20 @@ def dot(a: Grad[P], b: Grad[P]) -> float:
     None counts as zero, and a complex number as two reals. To take the product with parameters,
     box them: `dot(grads, Grad(params))`. Under `jax.jit` the result is a traced scalar.
     """
-    total: Array = sum(_terms(_require_grad(a).tree, _require_grad(b).tree, ""))
-    return cast("float", total) if is_symbolic(total) else float(total)
+    return cast("float", _dot(0.0, _require_grad(a).tree, _require_grad(b).tree))
+
+
+def _walked_dot(_: float, left: object, right: object) -> Array:
+    total: Array = sum(_terms(left, right, ""))
+    return total if is_symbolic(total) else float(total)
+
+
+def _times(_: float, x: Array, y: Array) -> Array:
+    return x * y
+
+
+_add_scaled = Shortcut(lambda c, x, y: x + y * c, _walked_sum).run
+_dot = Shortcut(_times, _walked_dot, of_sum=float).run
 
 
 def _require_grad(value: Grad[P]) -> Grad[P]:
@@ -70,6 +88,8 @@ def _terms(left: Array, right: Array, name: str) -> Iterator[Array]:
 
 
 def _product(left: Array, right: Array, subject: str) -> Array:
+    if formulas.are_plain(left, right):
+        return formulas.sum_of(_times, left, right)
     if isinstance(right, RowsLeaf):
         left, right = right, left
     if isinstance(right, RowsLeaf):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import operator
 from collections.abc import Callable
@@ -20,7 +21,8 @@ _HEADER = operator.attrgetter("shape", "strides", "dtype", "flags.writeable")
 
 def _aligned(layout: Layout, dtype: np.dtype[np.generic]) -> Array:
     block = np.empty(layout.span[1] + _LINE, np.uint8)
-    return np.ndarray(layout.shape, dtype, block, -block.ctypes.data % _LINE, layout.strides)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # `block.ctypes` is slower.
+    return np.ndarray(layout.shape, dtype, block, -address % _LINE, layout.strides)
 
 
 @functools.cache

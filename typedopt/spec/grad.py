@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import math
 import numbers
-import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast, final
 
@@ -15,14 +14,16 @@ import numpy as np
 from typedopt import trees
 from typedopt.arrays import Array, Library, library_of
 from typedopt.arrays.symbolic import Symbolic, tracing
+from typedopt.backends.cpu import formulas
+from typedopt.backends.cpu.formulas import Formula
 from typedopt.errors import TreeError
+from typedopt.spec.shortcuts import Call, Shortcut
 from typedopt.spec.sparse import RowsLeaf
 
 P = TypeVar("P")
 Scalar: TypeAlias = float | np.float32
 
 _INERT = (type(None), str, bytes, enum.Enum)
-_RUN = 4096  # A float32 sum of so many squares is good to about seven digits.
 
 
 def is_inert(leaf: object) -> bool:
@@ -63,40 +64,33 @@ class Grad(trees.Record, Generic[P]):
                 return leaf
             return leaf.mapped(function) if isinstance(leaf, RowsLeaf) else function(leaf)
 
-        return self._with(mapped)
-
-    def _with(self, function: Callable[[Array, Array], object], other: object = None) -> Grad[P]:
-        return Grad(trees.map_pairs(function, self.tree, other, "gradient", _refuse_default))
+        return Grad(_mapped(mapped, self.tree))
 
     def norm(self) -> float:
         """Return the Euclidean norm of all leaves together. If they are traced, so is it."""
-        structure, names, leaves = trees.flatten(self.tree, "gradient")
-        refuse_defaults(self.tree, structure)
-        pairs = zip(names, leaves, strict=True)
-        arrays = [_elements(name, leaf) for name, leaf in pairs if not is_inert(leaf)]
-        if library := tracing(arrays):
-            return cast("float", library.norm(arrays))
-        return math.sqrt(sum(map(_sum_squares, arrays)))
+        return cast("float", _norm(0.0, self.tree, None))
 
     def __add__(self, other: Grad[P]) -> Grad[P]:
-        return self._with(_plus, _unbox(other))
+        return Grad(_add(0.0, self.tree, _unbox(other)))
 
     def __sub__(self, other: Grad[P]) -> Grad[P]:
-        return self._with(_minus, _unbox(other))
+        return Grad(_subtract(0.0, self.tree, _unbox(other)))
 
     def __neg__(self) -> Grad[P]:
         return self * -1
 
     def __mul__(self, factor: Scalar) -> Grad[P]:
-        number = _scalar(factor)
-        return self._with(lambda x, _: x * number if not is_inert(x) else x)
+        return Grad(_multiply(as_number(factor), self.tree, None))
 
     def __rmul__(self, factor: Scalar) -> Grad[P]:
         return self * factor
 
     def __truediv__(self, divisor: Scalar) -> Grad[P]:
-        number = _scalar(divisor)
-        return self._with(lambda x, _: x / number if not is_inert(x) else x)
+        return Grad(_divide(as_number(divisor), self.tree, None))
+
+
+def _mapped(function: Callable[[Array, Array], object], tree: P, other: object = None) -> P:
+    return trees.map_pairs(function, tree, other, "gradient", _refuse_default)
 
 
 def _unbox(other: object) -> object:
@@ -108,8 +102,10 @@ def _unbox(other: object) -> object:
     return other.tree
 
 
-def _scalar(value: object) -> Array:
-    """Return a Python float, which unlike NumPy's leaves a float32 array in float32."""
+def as_number(value: object) -> Array:
+    """Return a factor as a Python float, which unlike NumPy's leaves a float32 array in float32."""
+    if type(value) is float:
+        return value
     if isinstance(library_of(value), Symbolic) and np.shape(cast("Array", value)) == ():
         return value
     if not isinstance(value, numbers.Real):
@@ -146,23 +142,43 @@ def _elements(name: str, leaf: Array) -> Array:
     return values
 
 
-def _sum_squares(array: Array) -> float:
-    flat = cast("Library", library_of(array)).to_numpy(array).ravel("K")
-    if flat.dtype.char == "f":
-        whole = flat.size - flat.size % _RUN
-        rest = flat[whole:].astype(np.float64)
-        total = float(rest.dot(rest))
-        if whole:
-            runs: Array = flat[:whole].reshape(-1, _RUN)
-            with np.errstate(all="ignore"):
-                total += float((runs[:, None] @ runs[..., None]).sum(dtype=np.float64))
-        if 1e-25 < total < math.inf:  # Or else some squares may not have fitted in float32.
-            return total
+def _square(_: float, x: Array) -> Array:
+    return x * x
+
+
+def _sum_squares(leaf: Array, values: Array) -> float:
+    array = cast("Library", library_of(values)).to_numpy(values)
+    # The number of listed rows keeps changing, and each would take a job of its own.
+    if formulas.are_plain(array) and not isinstance(leaf, RowsLeaf):
+        return formulas.sum_of(_square, array)
+    flat = array.ravel("K")
     parts: tuple[Array, ...] = (flat.real, flat.imag) if np.iscomplexobj(flat) else (flat,)
     return sum(float(np.einsum("i,i", part, part, dtype=np.float64)) for part in parts)
 
 
-def _combining(operation: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+def _walked_norm(_: float, tree: object, __: None) -> Array:
+    structure, names, leaves = trees.flatten(tree, "gradient")
+    refuse_defaults(tree, structure)
+    named = [(name, leaf) for name, leaf in zip(names, leaves, strict=True) if not is_inert(leaf)]
+    arrays = [_elements(name, leaf) for name, leaf in named]
+    if library := tracing(arrays):
+        return library.norm(arrays)
+    return math.sqrt(sum(map(_sum_squares, [leaf for _, leaf in named], arrays)))
+
+
+def _like(old: Array, new: Array) -> Array:
+    """Undo NumPy's turning an array with no axes into a number."""
+    return np.asarray(new) if isinstance(new, np.generic) and type(old) is np.ndarray else new
+
+
+def _scaling(formula: Formula) -> Call:
+    def walk(number: Array, tree: object, _: None) -> object:
+        return _mapped(lambda x, _: x if is_inert(x) else _like(x, formula(number, x)), tree)
+
+    return Shortcut(formula, walk).run
+
+
+def _combining(formula: Formula, *, subtract: bool) -> Call:
     array = np.ndarray
 
     def combine(left: Array, right: Array) -> Array:
@@ -172,13 +188,16 @@ def _combining(operation: Callable[[Array, Array], Array]) -> Callable[[Array, A
             and left.itemsize
             and right.itemsize
         ):
-            return operation(left, right)  # The commonest case.
-        return _combined(left, right, subtract=operation is operator.sub)
+            return _like(left, formula(0.0, left, right))  # The commonest case.
+        return _combined(left, right, subtract=subtract)
 
-    return combine
+    return Shortcut(formula, lambda _, left, right: _mapped(combine, left, right)).run
 
 
-_plus, _minus = _combining(operator.add), _combining(operator.sub)
+_norm = Shortcut(_square, _walked_norm, of_sum=math.sqrt).run
+_multiply, _divide = _scaling(lambda c, x: x * c), _scaling(lambda c, x: x / c)
+_add = _combining(lambda _, x, y: x + y, subtract=False)
+_subtract = _combining(lambda _, x, y: x - y, subtract=True)
 
 
 def _combined(left: Array, right: Array, *, subtract: bool) -> Array:

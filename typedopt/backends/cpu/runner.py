@@ -31,7 +31,7 @@ def build(job: Job) -> Runner:
     checklist, agenda = _WORD(tables.checklist.address), _WORD(tables.agenda.address)
     wiring = tables.wiring
     allocators = [each.library.allocator(each) for each in wiring.layouts[len(job.layouts) :]]
-    _keep_heap(tables.new_bytes)
+    keep_heap(tables.new_bytes)
     copied = [(wiring.target[index], index, job.layouts[index]) for index in wiring.copied_first()]
     sparse_tasks = [number for number, task in enumerate(job.tasks) if task.sparse]
     busy = threading.Lock()
@@ -62,7 +62,7 @@ def build(job: Job) -> Runner:
     return run
 
 
-def _keep_heap(size: int) -> None:
+def keep_heap(size: int) -> None:
     """Keep a pure step's arrays from being returned to the system and faulted in again.
 
     glibc holds on to free memory up to twice the largest block, below 32 MiB, that it has freed.
