@@ -236,3 +236,14 @@ def test_schedule_free_keeps_small_moves_in_float32():
         for dtype in ("float32", "float64")
     )
     assert np.linalg.norm(single - double) < 0.01 * np.linalg.norm(double - x)
+
+
+@pytest.mark.parametrize("update", [in_place, to.reference_update])
+def test_schedule_free_rounds_a_steady_move_as_if_it_stored_z_itself(update):
+    # Between 1 and 2, z would be rounded by up to 6e-8 in a move of about 1e-5.
+    random, steps = np.random.default_rng(0), 400
+    x, grad = (1 + random.random(64)).astype("float32"), random.uniform(1, 2, 64).astype("float32")
+    grad[:8], x[0] = 0, 1
+    optimizer = to.ScheduleFreeSGD(lr=1e-5)
+    got = optimizer.eval_params(*train(optimizer, x.copy(), [grad] * steps, update))
+    np.testing.assert_allclose(x - got, 1e-5 * grad * (steps + 1) / 2, rtol=0.01)

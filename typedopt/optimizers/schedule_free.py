@@ -157,7 +157,9 @@ def _descend(
         move += outer * y
     # x is eliminated. `kept` is the share of the old x in the new y.
     kept = beta * (1 - c)
-    y += (1 - kept / state.beta) * (state.z - y) - (1 - kept) * move
+    lead = step.offset(state.z, y)
+    pull = (1 - kept / state.beta) * lead
+    y += pull - (1 - kept) * move
     # An edit of y counts as part of the move, or z would run away under a projection.
-    step.follow_edits(ops.where(beta < 1, 1 / (1 - kept), 0))
-    return (state.z - move, beta, lr_max, total, step.count + 1), y
+    step.follow_edits(ops.where(beta < 1, 1 / (1 - kept), 0), magnifies=True)
+    return (y + (lead - pull - kept * move), beta, lr_max, total, step.count + 1), y

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast, final, runtime_chec
 import attrs
 
 from typedopt.errors import RuleError
-from typedopt.graph import axes, context, moves, node, precision
+from typedopt.graph import axes, context, edits, moves, node, precision
 from typedopt.graph.node import FALSE, TRUE, Node, Scope
 from typedopt.graph.tensor import Tensor, condition, number, operand
 from typedopt.graph.variant import SIZE, Buffer, hyperparameter
@@ -57,6 +57,7 @@ class Clock:
         applied: Whether it has applied one in this call.
         moved: Whether that one reached this leaf.
         share: How much of an edit of the weights its slots are to follow, if its rule has said.
+        magnifies: Whether that share may be above 1.
         wrote: Whether its slots took their new values.
     """
 
@@ -68,6 +69,7 @@ class Clock:
     applied: Node = FALSE
     moved: Node = FALSE
     share: Node = node.ZERO
+    magnifies: bool = False
     wrote: Node = FALSE
 
     def __getitem__(self, _: object) -> None:
@@ -151,7 +153,7 @@ class Step:
         self._clock = clock
         self._call = call
         self._decides = False
-        self._share = node.ZERO
+        self._share = node.ZERO, False
 
     @property
     def t(self) -> Tensor:
@@ -258,13 +260,18 @@ class Step:
         decays = [Tensor(decay) * (rate if scaled else 1) for decay, scaled in self._call.decays]
         return functools.reduce(operator.add, decays) if decays else None
 
-    def follow_edits(self, share: Tensor | float) -> None:
+    def follow_edits(self, share: Tensor | float, *, magnifies: bool = False) -> None:
         """Say how the slots that `following` marks move if a user edits the new parameter.
 
         They move by `share` times the edit, as if the rule had made it. With a share of 1 − d, an
-        average is one of projected weights.
+        average is one of projected weights. If the share may be above 1, say that it `magnifies`,
+        read the slot with `offset`, and return it as the new parameter plus its new offset.
         """
-        self._share = number(share)
+        self._share = number(share), magnifies
+
+    def offset(self, slot: Tensor, param: Tensor) -> Tensor:
+        """Return `slot - param` for a slot that follows edits, without rounding the slot."""
+        return Tensor(edits.offset(slot.node, param.node))
 
     def edited(self, state: State[Tensor, O], change: Tensor) -> State[Tensor, O]:
         """Return an inner state that has followed a change to the new parameter.
@@ -394,7 +401,7 @@ def run_rule(
             raise RuleError(f"{name}.rule must keep the inner state that step.update returns")
         applied = functools.reduce(node.either, [each.applied for each in inner])
         moved = functools.reduce(node.either, [each.moved for each in inner])
-    decides, share = step._decides, step._share  # noqa: SLF001
+    decides, (share, magnifies) = step._decides, step._share  # noqa: SLF001
     counted = applied if averages else moved
     wrote = call.reached if decides else counted
 
@@ -440,6 +447,7 @@ def run_rule(
         applied=node.either(clock.applied, applied),
         moved=node.either(clock.moved, moved),
         share=share,
+        magnifies=magnifies,
         wrote=node.either(clock.wrote, wrote),
     )
     new_param = gated(

@@ -142,7 +142,12 @@ class _Layer:
     ) -> Iterator[tuple[Buffer, Node]]:
         old, old_share = self.read(buffer, found), self.share.read()
         new = node.taken(value, clock.wrote)
-        stored, share = edits.to_store(new, clock.share, left)
+        if clock.magnifies:
+            noise = edits.dither(found, clock.step) if buffer.dtype == "float32" else node.ZERO
+            left = node.taken(left, clock.moved)
+            stored, share = edits.to_store_magnified(new, clock.share, left, noise)
+        else:
+            stored, share = edits.to_store(new, clock.share, left)
         # What changes a leaf that has no gradient, such as a running mean, is no edit.
         stored, share = (
             node.where(clock.moved, stored, new),
