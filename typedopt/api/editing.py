@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import difflib
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import attrs
 
 from typedopt.api.optimizer import Optimizer, inherit_plans
 from typedopt.errors import HyperparameterError
+from typedopt.spec.hyper import fields_of
 from typedopt.spec.inventory import survey
 from typedopt.spec.layers import Layer, holds_layers, inner_optimizers, layers
 from typedopt.spec.patterns import BY_PATTERN
 from typedopt.spec.rebuilding import rebuilt
 from typedopt.spec.stack import Stack
 from typedopt.spec.state import AnyState, split, state_layers
+from typedopt.stubs.memo import per_class
 from typedopt.tracer.template import template_of
 
 O = TypeVar("O", bound=Optimizer)
@@ -69,9 +71,14 @@ def replace(
                 f"replace cannot change the layers inside an optimizer, as {name!r} would; "
                 "construct a new optimizer and call its init"
             )
-        owners = [(number, layer) for number, layer in eligible if name in _names(layer)]
+        owners = [(number, layer) for number, layer in eligible if _has(layer, name)]
         if not owners:
-            known = [each for _, layer in eligible for each in _names(layer)]
+            known = [
+                each
+                for _, layer in eligible
+                for each in _arguments(type(layer))
+                if _has(layer, each)
+            ]
             raise HyperparameterError(f"no layer has {name!r}; {did_you_mean(name, known)}")
         if any(layer is not owners[0][1] for _, layer in owners):
             choices = ", ".join(
@@ -84,11 +91,14 @@ def replace(
         for number, _ in owners:  # Several groups may share one optimizer.
             edits.setdefault(number, {})[name] = value
 
+    only_numbers = all(_are_numbers(every[number], own) for number, own in edits.items())
+
     def edit(number: int, layer: Layer) -> Layer:
-        own, wraps = edits.get(number), bool(inner_optimizers(layer))
-        if not own:
+        if number not in edits:
             return layer
-        new = attrs.evolve(layer, **own)
+        new = attrs.evolve(layer, **edits[number])
+        if only_numbers:
+            return new
         for field in attrs.fields(type(layer)):
             is_read_once = BY_PATTERN.keys() <= field.metadata.keys()
             if is_read_once and getattr(new, field.name) != getattr(layer, field.name):
@@ -96,20 +106,38 @@ def replace(
                     f"the state of {type(layer).__name__} is made from {field.name!r}, so replace "
                     "cannot change it; construct a new optimizer, and call carry_over"
                 )
-        keeps_slots = all(type(v) is float and v and getattr(layer, n) for n, v in own.items())
-        if not keeps_slots and not wraps:
+        if not inner_optimizers(layer):
             _require_same_slots(layer, new)
         return new
 
     result = rebuilt(optimizer, Layer, edit)
-    inherit_plans(result, optimizer)
+    inherit_plans(result, optimizer, edits if only_numbers else None)
     return result
 
 
-def _names(layer: Layer) -> list[str]:
-    """List a layer's hyperparameters, which leaves out the optimizers inside it."""
-    names = [field.name for field in attrs.fields(type(layer)) if field.init]
-    return [name for name in names if not holds_layers(getattr(layer, name))]
+@per_class
+def _arguments(kind: type) -> dict[str, bool]:
+    """List a layer's arguments, and whether kernels take a float for each just as it is given."""
+    pairs = zip(attrs.fields(kind), fields_of(kind), strict=True)
+    return {
+        a.name: bool(f.interval) and float in f.options and not a.converter
+        for a, f in pairs
+        if a.init
+    }
+
+
+def _has(layer: Layer, name: str) -> bool:
+    """Tell whether a layer has a hyperparameter. The optimizers inside it are none."""
+    return name in _arguments(type(layer)) and not holds_layers(getattr(layer, name))
+
+
+def _are_numbers(layer: Layer, changes: Mapping[str, object]) -> bool:
+    """Tell whether changes only put one run-time number for another, and neither is zero."""
+    for name, new in changes.items():
+        old = getattr(layer, name)
+        if not (type(old) is float is type(new) and old and new and _arguments(type(layer))[name]):
+            return False
+    return True
 
 
 def _require_same_slots(old: Layer, new: Layer) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Never, Protocol, Self, SupportsFloat, TypeAlias, TypeVar, final, overload
 
 from typedopt.backends import array
@@ -13,6 +13,7 @@ from typedopt.engine.starting import public_init
 from typedopt.graph.tensor import Tensor
 from typedopt.spec.grad import Grad
 from typedopt.spec.layers import Layer
+from typedopt.spec.stack import Numbers
 from typedopt.spec.state import Inits, State, StateOf, TrainState
 from typedopt.tracer.step import Step, inner_point
 
@@ -216,10 +217,14 @@ class Concrete(Inits[P_contra, S_co], Protocol):
         """Return a state, where `Optimizer.rule` promises only an object."""
 
 
-def inherit_plans(new: Optimizer, old: Optimizer) -> None:
-    """Keep an optimizer's plans for its successor, if no cache would."""
-    engine: Engine | None = getattr(old, "_engine", None)
-    if engine and engine.stack.transient:
+def inherit_plans(new: Optimizer, old: Optimizer, numbers: Mapping[int, Numbers] | None) -> None:
+    """Start an optimizer's successor, which with `numbers` differs from it in those alone."""
+    engine: Engine = getattr(old, "_engine", None) or old._start()  # noqa: SLF001
+    if numbers is not None:
+        object.__setattr__(
+            new, "_engine", engine.with_stack(engine.stack.with_numbers(new, numbers))
+        )
+    elif engine.stack.transient:  # No cache would keep its plans.
         new._start()  # noqa: SLF001
 
 

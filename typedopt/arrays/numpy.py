@@ -21,7 +21,7 @@ _HEADER = operator.attrgetter("shape", "strides", "dtype", "flags.writeable")
 
 def _aligned(layout: Layout, dtype: np.dtype[np.generic]) -> Array:
     block = np.empty(layout.span[1] + _LINE, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # `block.ctypes` is slower.
+    address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # Not `block.ctypes`: slow.
     return np.ndarray(layout.shape, dtype, block, -address % _LINE, layout.strides)
 
 

@@ -38,6 +38,13 @@ class Engine:
         store = racks.store_for((stack.key, self.build, self.team), transient=stack.transient)
         self.stack, self.store, self.index = stack, store, store.index
 
+    def with_stack(self, stack: Stack[Layer]) -> Engine:
+        """Return an engine like this one, for a stack with the same key."""
+        new = object.__new__(Engine)
+        new.build, new.team, new.store, new.index = self.build, self.team, self.store, self.index
+        new.stack = stack
+        return new
+
     def share_with(self, team: Team | None) -> None:
         """Share out matrix work from now on, between processes that all have the same arguments."""
         self.team = team

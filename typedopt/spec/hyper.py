@@ -16,7 +16,7 @@ from typedopt.arrays import Array, library_of
 from typedopt.arrays.symbolic import Symbolic, is_symbolic
 from typedopt.errors import HyperparameterError, RuleError
 from typedopt.spec.traced import Traced
-from typedopt.stubs.memo import per_class
+from typedopt.stubs.memo import cached_property, per_class
 
 
 @attrs.frozen
@@ -67,7 +67,7 @@ Patterns: TypeAlias = tuple[str, ...] | list[str]
 """Regular expressions, each searched for in a leaf's name."""
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Field:
     """What a field's annotation allows.
 
@@ -82,6 +82,16 @@ class Field:
     label: str
     options: tuple[object, ...]
     interval: Interval | None
+
+    @cached_property
+    def origins(self) -> list[object]:
+        """The generic class of each option, such as `Callable` or `Literal`, or None."""
+        return list(map(typing.get_origin, self.options))
+
+    @cached_property
+    def takes_patterns(self) -> bool:
+        """Whether its annotation is `Patterns`."""
+        return set(self.options) == set(typing.get_args(Patterns))
 
     def number(self, value: object, when: str = "") -> float:
         """Return a value as a Python number, if it is one that the field allows."""
@@ -120,13 +130,12 @@ class Field:
         """Return the value to keep for an argument, or raise if it is not allowed."""
         if type(value) is float and float in self.options and value in (self.interval or ()):
             return value  # The commonest case, kept quick for `replace` in a loop.
-        origins = [typing.get_origin(option) for option in self.options]
         if value is None and type(None) in self.options:
             return None
         if self.interval is not None:
             is_schedule = callable(value) and not isinstance(value, type)
-            return value if is_schedule and Callable in origins else self.given(value)
-        if set(self.options) == set(typing.get_args(Patterns)):
+            return value if is_schedule and Callable in self.origins else self.given(value)
+        if self.takes_patterns:
             return patterns(self.label, value)
         kind = getattr(self.options[0], "__bound__", self.options[0])
         if isinstance(kind, type) and issubclass(kind, Configured) and not isinstance(value, kind):
@@ -135,13 +144,15 @@ class Field:
             )
         if self.options == (bool,) and not isinstance(value, bool):
             raise HyperparameterError(f"{self.label} must be True or False, but is {value!r}")
-        if origins == [Literal] and value not in (choices := typing.get_args(self.options[0])):
+        if self.origins == [Literal] and value not in (choices := typing.get_args(self.options[0])):
             raise HyperparameterError(f"{self.label} must be one of {choices}, but is {value!r}")
         return value
 
 
 def patterns(label: str, value: object) -> tuple[str, ...]:
     """Return a sequence of regular expressions as a tuple, if that is what it is."""
+    if type(value) is tuple and not value:
+        return ()
     if (
         isinstance(value, str)
         or not isinstance(value, Sequence)
@@ -212,7 +223,9 @@ class Configured:
     @final
     def __attrs_post_init__(self) -> None:
         for field in fields_of(type(self)):
-            object.__setattr__(self, field.name, field.clean(getattr(self, field.name)))
+            given = getattr(self, field.name)
+            if (kept := field.clean(given)) is not given:
+                object.__setattr__(self, field.name, kept)
         self.validate()
 
     def validate(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar, Protocol, runtime_checkable
 
 from typedopt.spec.hyper import Configured, Hyper, Patterns, fields_of
@@ -71,23 +71,24 @@ class Remarks(Protocol):
         """Say in a few words what is done with a leaf, or nothing."""
 
 
-def _within(value: object) -> Iterator[Layer]:
-    if isinstance(value, Layer):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _within(item)
+def _within(values: Iterable[object], found: list[Layer]) -> list[Layer]:
+    for value in values:
+        if isinstance(value, Layer):
+            found.append(value)
+        elif isinstance(value, tuple):
+            _within(value, found)
+    return found
 
 
 def holds_layers(value: object) -> bool:
     """Tell whether a field's value is an optimizer, or has one in tuples."""
-    return any(True for _ in _within(value))
+    return bool(_within([value], []))
 
 
 def inner_optimizers(optimizer: Layer) -> list[Layer]:
     """List the optimizers directly inside one."""
-    values = [getattr(optimizer, field.name) for field in fields_of(type(optimizer))]
-    return list(_within(tuple(values)))
+    fields = fields_of(type(optimizer))
+    return _within([getattr(optimizer, each.name) for each in fields if not each.interval], [])
 
 
 def layers(optimizer: Layer) -> Iterator[Layer]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -45,13 +46,13 @@ def _visit(
 ) -> Any:
     if type(value) is tuple:
         items = tuple([_visit(item, kind, edit, numbers) for item in value])
-        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+        return value if all(map(operator.is_, items, value)) else items
     if not isinstance(value, kind):
         return value
     number, changes = next(numbers), {}
     for field in attrs.fields(type(value)):
         old = getattr(value, field.name)
-        if (new := _visit(old, kind, edit, numbers)) is not old:
+        if type(old) is not float and (new := _visit(old, kind, edit, numbers)) is not old:
             changes[field.name] = new
     return edit(number, unchecked(value, **changes) if changes else value)
 

@@ -96,6 +96,22 @@ class Stack(Generic[L_co]):
         self.input_entries = {name: 1 + len(numbers) + 2 * n for n, name in enumerate(scalars)}
         self.values = np.array([1, *numbers, *[0, 0] * len(scalars)], np.float64)
 
+    def with_numbers(self, optimizer: L_co, numbers: Mapping[int, Numbers]) -> Stack[L_co]:
+        """Return the stack of an optimizer that differs only in numbers, none of them zero.
+
+        Args:
+            optimizer: That optimizer.
+            numbers: Its own, by the layer's number and the field's name.
+        """
+        new: Stack[L_co] = object.__new__(Stack)
+        vars(new).update(vars(self))
+        new.optimizer, new.settings, new.values = optimizer, {**self.settings}, self.values.copy()
+        for index, (layer, field, _) in self.settings.items():
+            if layer in numbers and field.name in numbers[layer]:
+                new.values[index] = value = numbers[layer][field.name]
+                new.settings[index] = Setting(layer, field, value)
+        return new
+
     def bundled(
         self, grads: object, weight: float | None, inputs: Mapping[str, object]
     ) -> tuple[object, Numbers]:

@@ -90,6 +90,8 @@ def is_leaf(kind: type) -> bool:
 def keys_of(value: Any) -> tuple[Hashable, ...] | None:
     """Return a container's keys, and None for a leaf."""
     kind = type(value)
+    if kind is dict and set(map(type, value)) <= {str}:
+        return tuple(sorted(value))  # The commonest case.
     if is_leaf(kind):
         return None
     fields = _fields(kind)
@@ -102,6 +104,7 @@ def keys_of(value: Any) -> tuple[Hashable, ...] | None:
     return tuple(range(len(cast("list[Leaf]", value))))
 
 
+@per_class
 def is_record(kind: type) -> bool:
     """Tell whether a container's children are not its items."""
     return not issubclass(kind, tuple) and (
@@ -122,6 +125,8 @@ def getter(kind: type, keys: tuple[Hashable, ...]) -> Callable[[Any], Sequence[L
 def rebuild(old: Any, keys: tuple[Hashable, ...], children: Iterable[Leaf]) -> Any:
     """Make a container like `old` with other children, if possible without its `__init__`."""
     kind = type(old)
+    if kind is dict:
+        return old | dict(zip(keys, children, strict=True))
     if is_record(kind):
         static = _static(kind)
         if isinstance(keys, pytrees.Keys):
@@ -188,7 +193,7 @@ def flatten(tree: object, role: str = "parameter", root: str = "", depth: int = 
 def _flatten(
     value: object, name: str, above: tuple[int, ...], role: str, depth: int, flat: Flat
 ) -> Branch | None:
-    if (keys := keys_of(value)) is None:
+    if is_leaf(type(value)) or (keys := keys_of(value)) is None:
         flat.names.append(name)
         flat.leaves.append(value)
         return None
@@ -319,7 +324,8 @@ def _unflatten(old: object, branch: Branch | None, leaves: Iterator[Leaf]) -> An
     if branch is None:
         return next(leaves)
     pairs = zip(getter(branch.kind, branch.keys)(old), branch.children, strict=True)
-    return rebuild(old, branch.keys, [_unflatten(child, below, leaves) for child, below in pairs])
+    new = [_unflatten(child, below, leaves) if below else next(leaves) for child, below in pairs]
+    return rebuild(old, branch.keys, new)
 
 
 def containers(
