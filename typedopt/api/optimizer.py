@@ -219,12 +219,13 @@ class Concrete(Inits[P_contra, S_co], Protocol):
 
 def inherit_plans(new: Optimizer, old: Optimizer, numbers: Mapping[int, Numbers] | None) -> None:
     """Start an optimizer's successor, which with `numbers` differs from it in those alone."""
-    engine: Engine = getattr(old, "_engine", None) or old._start()  # noqa: SLF001
+    engine: Engine | None = getattr(old, "_engine", None)
     if numbers is not None:
+        engine = engine or old._start()  # noqa: SLF001
         object.__setattr__(
             new, "_engine", engine.with_stack(engine.stack.with_numbers(new, numbers))
         )
-    elif engine.stack.transient:  # No cache would keep its plans.
+    elif engine and engine.stack.transient:  # No cache would keep its plans.
         new._start()  # noqa: SLF001
 
 

@@ -30,6 +30,20 @@ def _name(dtype: np.dtype[np.generic]) -> str:
     return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
 
 
+@functools.lru_cache(maxsize=4096)  # Like leaves then share what a layout works out.
+def _layout(
+    kind: type,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: np.dtype[np.generic],
+    writable: bool,
+    *,
+    masked: bool,
+) -> Layout:
+    name = "masked " * masked + _name(dtype)
+    return Layout(NUMPY, kind, shape, strides, name, dtype.itemsize, writable)
+
+
 @functools.cache
 def _type_numbers(name: str) -> int:
     """Pack the numbers of a dtype's two C types, such as `long` and `long long`, into one."""
@@ -57,13 +71,7 @@ class NumPy(Library):
     )
 
     def describe(self, array: Array) -> Layout:
-        dtype = _name(array.dtype)
-        if hasattr(array, "mask"):
-            dtype = f"masked {dtype}"
-        shape, strides = array.shape, array.strides
-        return Layout(
-            self, type(array), shape, strides, dtype, array.itemsize, array.flags.writeable
-        )
+        return _layout(type(array), *_HEADER(array), masked=hasattr(array, "mask"))
 
     def locator(self, layout: Layout) -> Callable[[Array], int | None]:
         if layout.kind is not np.ndarray:

@@ -11,9 +11,15 @@ from numpy.typing import NDArray
 
 from typedopt import trees
 from typedopt.api.optimizer import Optimizer
-from typedopt.arrays import Array, Layout, describe, library_of
+from typedopt.arrays import NUMPY, Array, Layout, describe, library_of
 from typedopt.checkpoint.container import Contents
-from typedopt.checkpoint.keys import NEW_IN_FORMAT_2, Stored, layer_keys, stored_keys
+from typedopt.checkpoint.keys import (
+    NEW_IN_FORMAT_2,
+    Stored,
+    layer_keys,
+    layer_keys_for,
+    stored_keys,
+)
 from typedopt.checkpoint.roles import ROLE, roles_from_arrays, roles_to_arrays
 from typedopt.engine.transfers import beside
 from typedopt.errors import TreeError
@@ -27,7 +33,6 @@ from typedopt.tracer.template import (
     initial_array,
     template_for,
     template_like,
-    template_of,
 )
 
 _CURE = "load it with the optimizer and the parameters that it was saved with"
@@ -70,7 +75,7 @@ def state_from_arrays(
     `config` is the optimizer's, if it was stored beside them.
     """
     inventory = survey(params)
-    names = layer_keys(optimizer, template_of(optimizer, inventory), inventory)
+    names = layer_keys_for(optimizer, inventory)
     return state_of_layers(optimizer, names, arrays, inventory, config)
 
 
@@ -124,7 +129,7 @@ def state_of_layers(
 
 def require_like(label: str, values: NDArray[np.generic], shape: object, dtype: str) -> None:
     """Raise unless a saved array has the shape and dtype that are wanted."""
-    if (values.shape, values.dtype.name) != (shape, dtype):
+    if values.shape != shape or NUMPY.describe(values).dtype != dtype:
         raise TreeError(
             f"{label} was saved as {values.dtype.name} of shape {values.shape}, "
             f"but is now {dtype} of shape {shape}; {_CURE}"

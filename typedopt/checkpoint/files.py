@@ -10,14 +10,13 @@ from typedopt.checkpoint import container
 from typedopt.checkpoint.arrays import layers_and_arrays, state_of_layers
 from typedopt.checkpoint.config import from_config, to_config
 from typedopt.checkpoint.container import FilePath
-from typedopt.checkpoint.keys import layer_keys
+from typedopt.checkpoint.keys import layer_keys_for
 from typedopt.checkpoint.parameters import join_params, split_params
 from typedopt.checkpoint.progress import progress_of, refuse_reset, with_progress
 from typedopt.errors import CheckpointError, HyperparameterError, TreeError
 from typedopt.spec.hyper import Configured
 from typedopt.spec.inventory import survey
 from typedopt.spec.state import State
-from typedopt.tracer.template import template_of
 
 P = TypeVar("P")
 S = TypeVar("S")
@@ -93,5 +92,4 @@ def _checked(optimizer: object) -> Optimizer:
 
 
 def _layer_keys(optimizer: object, params: object) -> list[str]:
-    stack, inventory = _checked(optimizer), survey(params)
-    return layer_keys(stack, template_of(stack, inventory), inventory)
+    return layer_keys_for(_checked(optimizer), survey(params))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from typedopt.spec.state import (
     split,
     state_layers,
 )
-from typedopt.tracer.template import Template
+from typedopt.tracer.template import Template, template_of
 
 # A store of format 1 lacks these fields, and they then have their initial values.
 NEW_IN_FORMAT_2 = frozenset({"_share", "moved_at"})
@@ -52,6 +53,14 @@ def layer_keys(optimizer: Layer, template: Template, inventory: Inventory) -> li
     Layers side by side, such as groups, are numbered in the order of their leaves' names.
     """
     return list(_keys_from(optimizer, template.state, "", inventory.flat.names))
+
+
+def layer_keys_for(optimizer: Layer, inventory: Inventory) -> list[str]:
+    """Do as `layer_keys`, with a template only if there are layers side by side."""
+    every = list(layers(optimizer))
+    if any(len(inner_optimizers(each)) > 1 for each in every):
+        return layer_keys(optimizer, template_of(optimizer, inventory), inventory)
+    return list(itertools.accumulate((type(each).__name__ for each in every), "{}.{}".format))
 
 
 def _keys_from(layer: Layer, state: AnyState, above: str, names: Sequence[str]) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -84,8 +83,12 @@ def _are_apart(spans: Sequence[tuple[int, int]], addresses: Sequence[int | None]
     """Tell whether all leaves were found, and none reaches into another's range of bytes."""
     if None in addresses:
         return False
-    ranges = sorted([(a + low, a + high) for a, (low, high) in zip(addresses, spans) if a])  # noqa: B905
-    return all(a[1] <= b[0] for a, b in itertools.pairwise(ranges))
+    end = 0
+    for low, high in sorted([(a + low, a + high) for a, (low, high) in zip(addresses, spans) if a]):  # noqa: B905
+        if low < end:
+            return False
+        end = high
+    return True
 
 
 def _arrays(
