@@ -107,6 +107,21 @@ def test_the_state_of_another_stack_with_as_many_variables_is_not_taken(tmp_path
     assert_same(weights(other), weights(model))
 
 
+@pytest.mark.parametrize("layout", ["in_out", "out_in"])
+def test_a_state_is_taken_only_under_the_roles_that_it_was_made_with(layout, tmp_path):
+    fit(model := compiled(KerasOptimizer(to.Muon(layout=layout))), 1)
+    model.save_weights(path := tmp_path / "muon.weights.h5")
+    other = compiled(KerasOptimizer(to.MovingAverage(to.Muon())))
+    other.optimizer.build(other.trainable_variables)
+    if layout == "in_out":  # It is Keras' own.
+        other.load_weights(path)
+        assert other.optimizer.state.inner.step == model.optimizer.state.step > 0
+    else:
+        with pytest.warns(UserWarning, match="Muon gave .*kernel.* other axes.*`layout`"):
+            other.load_weights(path)
+        assert other.optimizer.state.inner.step == 0
+
+
 class Clip(keras.constraints.Constraint):
     def __call__(self, w):
         return keras.ops.clip(w, -0.25, 1)

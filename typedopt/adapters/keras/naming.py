@@ -30,7 +30,7 @@ def _groups(layer: object) -> list[str]:
     return [each for each, _ in layer.groups] if isinstance(layer, to.MultiOptimizer) else []
 
 
-def _labels(stack: to.Optimizer) -> dict[str, Layer]:
+def layers_by_label(stack: to.Optimizer) -> dict[str, Layer]:
     """Name each layer, outermost first, in a way that other wrappers do not change."""
     seen, found = collections.Counter[str](), {}
     for layer in layers(stack):
@@ -54,7 +54,7 @@ class Naming:
         names: Those of the variables to train.
         shapes: Their shapes.
         frozen: Those of frozen variables that patterns name, which are thus not misspelt.
-        roles: Those that each layer has recorded, by `_labels` and then by name.
+        roles: Those that each layer has recorded, by `layers_by_label` and then by name.
     """
 
     names: list[str]
@@ -82,7 +82,9 @@ class Naming:
 
     def for_other_stack(self, old: to.Optimizer, new: to.Optimizer) -> Naming:
         """Return a copy with the roles of those layers in which only numbers change."""
-        before, after = ({k: Stack(v).key for k, v in _labels(s).items()} for s in (old, new))
+        before, after = (
+            {k: Stack(v).key for k, v in layers_by_label(s).items()} for s in (old, new)
+        )
         roles = {
             label: own for label, own in self.roles.items() if before[label] == after.get(label)
         }
@@ -104,7 +106,7 @@ class Naming:
             return unchecked(layer, groups=tuple(e for e in layer.groups if e[0] not in frozen))
 
         active = rebuilt(stack, to.Optimizer, without_idle)
-        labels = list(_labels(active))
+        labels = list(layers_by_label(active))
 
         def recorded(layer: int) -> dict[str, Role]:
             return {name: decoded(v, name) for name, v in self.roles.get(labels[layer], {}).items()}

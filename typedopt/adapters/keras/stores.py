@@ -14,11 +14,13 @@ import numpy as np
 
 from typedopt.adapters.keras import carrying, tensors
 from typedopt.adapters.keras.config import FORMAT, require_format
+from typedopt.adapters.keras.naming import layers_by_label
 from typedopt.adapters.keras.private import Store, child_store
 from typedopt.adapters.keras.swapping import Aside
 from typedopt.adapters.keras.variables import Variables
 from typedopt.arrays import Array
 from typedopt.checkpoint.keys import NEW_IN_FORMAT_2
+from typedopt.checkpoint.roles import roles_to_config
 from typedopt.errors import CheckpointError
 from typedopt.stubs.keras import Variable
 
@@ -49,12 +51,32 @@ def _shapes(variables: Variables) -> list[list[int]]:
     return [list(each.shape) for each in variables.given]
 
 
+def _roles(variables: Variables) -> dict[str, list[list[int] | None]]:
+    """List each layer's roles by leaf, since a variable may have another path next time."""
+    labels = list(layers_by_label(variables.stack))
+    return {
+        labels[int(layer)]: [own.get(name) for name in variables.names]
+        for layer, own in roles_to_config(variables.template.state).items()
+    }
+
+
+def _require_roles(saved: dict[str, list[list[int] | None]], variables: Variables) -> None:
+    for label, roles in _roles(variables).items():
+        for name, now, then in zip(variables.names, roles, saved.get(label, roles), strict=True):
+            if now != then:
+                raise MisfitError(
+                    f"its {label.partition('.')[0]} gave {name!r} another role or other axes; "
+                    "pass the `layout`, `batch_axes` and `adam_for` that it was saved with"
+                )
+
+
 def save(
     store: Store, every: Sequence[Variable], variables: Variables, aside: Aside | None
 ) -> None:
     """Write an optimizer's variables."""
     keyed = _of_keras(every, variables) | variables.keyed()
     header = {"format": FORMAT, "keys": list(keyed), "shapes": _shapes(variables)}
+    header["roles"] = _roles(variables)
     for number, variable in enumerate(keyed.values()):
         store[str(number)] = tensors.to_host(variable).copy()
     if aside:
@@ -97,6 +119,7 @@ def read(store: Store, every: Sequence[Variable], variables: Variables, *, scale
     saved = {key: store[str(number)] for number, key in enumerate(header["keys"])}
     if header["shapes"] != _shapes(variables):
         raise MisfitError("it was saved for other trainable variables")
+    _require_roles(header.get("roles", {}), variables)
     if {key for key in saved if key.startswith("keras")} != theirs.keys():
         raise MisfitError("it was saved with other options of Keras'")
     try:
