@@ -43,6 +43,16 @@ def shared_tensor(array: Array) -> torch.Tensor:
     return array if isinstance(array, torch.Tensor) else torch.from_numpy(array)
 
 
+def inference_mode(enabled: bool | None = None) -> contextlib.AbstractContextManager[object]:
+    """Do as `torch.inference_mode`, by default in the present mode, whatever a signal does.
+
+    torch's own contexts are Python code, in which a handler that raises leaves the mode changed.
+    This one is native, and also brings back what an inner `no_grad` has switched off.
+    """
+    mode = torch.is_inference_mode_enabled() if enabled is None else enabled
+    return torch._C._InferenceMode(mode)  # noqa: SLF001
+
+
 def uploaded(values: Array, device: torch.device) -> torch.Tensor:
     """Copy an array to a device without waiting, except on MPS, which might read it once freed."""
     return torch.as_tensor(values).to(device, non_blocking=device.type not in ("mps", "cpu"))

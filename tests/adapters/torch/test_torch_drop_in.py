@@ -5,6 +5,7 @@ import pickle
 import random
 
 import attrs
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -340,6 +341,38 @@ def test_lr_scale_multiplies_the_rate_once(way):
         assert_same(train(model, optimizer, [number]), train(twin, theirs, [number]), 1e-12)
     with pytest.raises(to.HyperparameterError, match="lr_scale must"):
         optimizer.add_param_group({"params": [("x", nn.Parameter(torch.ones(1)))], "lr_scale": -1})
+
+
+@pytest.mark.parametrize("number", [float, np.float64])
+@pytest.mark.parametrize("multiplies", [False, True], ids=["torch's way", "timm's way"])
+def test_one_lr_scale_for_all_counts_once_also_after_resuming(multiplies, number):
+    def start():
+        optimizer = TorchOptimizer([{"params": [param], "lr_scale": 0.25}], to.SGD(lr=1.0))
+        schedule(optimizer, 1)
+        return optimizer
+
+    def schedule(optimizer, rate):
+        (group,) = optimizer.param_groups
+        group["lr"] = float(rate) if not multiplies else number(rate) * group["lr_scale"]
+        assert group["lr"] * group["lr_scale"] < rate  # As a logger might.
+
+    param = nn.Parameter(torch.zeros(1))
+    optimizer = start()
+    schedule(optimizer, 2)
+    assert push(param, optimizer, 1) == [-0.5]
+    optimizer.param_groups[0]["lr"] = float(optimizer.param_groups[0]["lr"]) / 2
+    resumed = start()
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert push(param, resumed, 1) == [-0.75]
+    assert push(*copy.deepcopy((param, resumed)), 1) == [-1]
+
+
+def test_rates_that_were_given_scaled_are_not_scaled_again():
+    params = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
+    groups = [
+        {"params": [p], "lr": s, "lr_scale": s} for p, s in zip(params, (0.25, 0.5), strict=True)
+    ]
+    assert push(params[0], TorchOptimizer(groups, to.SGD(lr=1.0)), 1) == [-0.25]
 
 
 def test_describe_shows_the_groups_values_and_muons_choices():

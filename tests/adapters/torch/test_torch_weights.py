@@ -301,6 +301,66 @@ def test_other_weights_stand_beside_a_loaded_state(form):
     assert_same(point_of(other, resumed)["0"], TARGET)
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["model first", "optimizer first"])
+@pytest.mark.parametrize("weights_of", ["that run", "another"])
+@pytest.mark.parametrize("evaluating", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_a_checkpoint_knows_its_weights_in_another_dtype(dtype, evaluating, weights_of, order):
+    model, other = mlp().float(), mlp().to(dtype)
+    train(model, optimizer := optimizer_of(model, AVERAGE), range(5))
+    trained, point = snapshot(model), point_of(model, optimizer)
+    if evaluating:
+        optimizer.eval()
+    saved = [through_a_file(each.state_dict()) for each in (model, optimizer)]
+    if weights_of == "another":
+        saved[0] = trained = point = snapshot(other)
+    resumed = optimizer_of(other, AVERAGE)
+    for target, state in [*zip((other, resumed), saved, strict=True)][::order]:
+        target.load_state_dict(state)
+    assert_same(snapshot(other), {name: each.to(dtype) for name, each in trained.items()})
+    point = {name: each.to(dtype) for name, each in point.items()}
+    assert_same(point_of(other, resumed), point, max(1e-6, 2 * torch.finfo(dtype).eps))
+
+
+@forms
+def test_what_another_optimizer_trains_after_eval_stands(form):
+    model = bowl()
+    descend(model, first := optimizer_of(model, FREE, form), 3)
+    first.eval()
+    descend(model, torch.optim.SGD(model.parameters(), lr=1), 1)
+    first.train()
+    descend(model, first, 1)
+    assert_same(point_of(model, first)["0"], TARGET, 1e-12)
+
+
+def test_a_backward_pass_after_eval_or_training_inside_the_context_is_passing():
+    model = bowl()
+    descend(model, first := optimizer_of(model, FREE), 3)
+    before = snapshot(model)
+    first.eval()
+    model[0].sum().backward()
+    first.train()
+    with first.eval_params():
+        descend(model, torch.optim.SGD(model.parameters(), lr=1), 1)
+    assert_same(snapshot(model), before)
+
+
+@pytest.mark.parametrize("method", ["__enter__", "__exit__"])
+def test_an_interrupt_inside_no_grad_leaves_gradients_on(method, monkeypatch):
+    def interrupted(*_):
+        torch.set_grad_enabled(False)
+        raise KeyboardInterrupt
+
+    param, optimizer = one(to.SAM(AVERAGE))
+    optimizer.step(lambda: param.sum().backward())
+    for work in (optimizer.eval, lambda: optimizer.step(lambda: param.sum().backward())):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(torch.no_grad, method, interrupted)
+            work()
+        assert torch.is_grad_enabled()
+        optimizer.train()
+
+
 def test_a_gradient_taken_at_a_loaded_evaluation_point_is_refused():
     param, optimizer = one(FREE)
     push(param, optimizer, 1, 1)
@@ -436,6 +496,7 @@ def test_an_interrupt_loses_nothing(work):
             except InterruptError:
                 hits += 1
             armed.clear()
+            assert torch.is_grad_enabled()
             assert_same(model, before)
             if work == "first gradient":
                 optimizer.step()
@@ -445,5 +506,4 @@ def test_an_interrupt_loses_nothing(work):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-        torch.set_grad_enabled(True)  # An interrupt inside torch's own `no_grad` leaves it off.
     assert hits

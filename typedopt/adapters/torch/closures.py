@@ -15,7 +15,7 @@ from typedopt.adapters.torch.routes import Group
 from typedopt.api.objective import as_float
 from typedopt.api.optimizer import Optimizer
 from typedopt.api.searching import LOSS, Probes, Searcher, evaluates, update_with
-from typedopt.arrays.torch import shared_tensor
+from typedopt.arrays.torch import inference_mode, shared_tensor
 from typedopt.backends import interrupts
 from typedopt.errors import HyperparameterError, TreeError
 from typedopt.spec.grad import Grad
@@ -138,7 +138,7 @@ def _evaluate_anew(driver: Driver, closure: Callable[[], T]) -> T:
 
 
 def _copy(targets: Iterable[torch.Tensor], sources: Iterable[torch.Tensor]) -> None:
-    with torch.no_grad():
+    with inference_mode(), torch.no_grad():
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
 
@@ -146,7 +146,7 @@ def _copy(targets: Iterable[torch.Tensor], sources: Iterable[torch.Tensor]) -> N
 @contextlib.contextmanager
 def _borrowed(driver: Driver, tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     """Yield copies of some tensors. Afterwards each holds what is then in its place in the list."""
-    with torch.no_grad():
+    with inference_mode(), torch.no_grad():
         kept = list(map(torch.clone, tensors))
     try:
         yield kept

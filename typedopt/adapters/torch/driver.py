@@ -33,12 +33,13 @@ from typedopt.adapters.torch.model import Buffer, Model
 from typedopt.adapters.torch.replicas import Replicas, replicas_of
 from typedopt.adapters.torch.roles import with_roles
 from typedopt.adapters.torch.routes import Group, Routes
+from typedopt.adapters.torch.scales import Scales
 from typedopt.adapters.torch.shelf import Shelf
 from typedopt.adapters.torch.weights import Weights
 from typedopt.api.report import Subject
 from typedopt.api.restarting import restart
 from typedopt.api.searching import Probes
-from typedopt.arrays.torch import shared_tensor
+from typedopt.arrays.torch import inference_mode, shared_tensor
 from typedopt.backends import interrupts
 from typedopt.engine.analysis import Mode
 from typedopt.engine.dispatch import Engine
@@ -80,6 +81,7 @@ class Driver:
         model: The module, if there is one.
         partial: Whether other processes' optimizers have the rest of the model's parameters.
         first_rates: Each group's `lr` when it was added.
+        scales: Whether a scheduler applies the groups' `lr_scale`.
         started: Whether the state is that of a run. Until then it is made anew when asked for.
         checked: The groups as they were last read, unless they must be read in full.
         announced: What that was when the keys of a state dict's notes were put in the entries.
@@ -97,6 +99,7 @@ class Driver:
         self.routes, self.model, self.partial = routes, model, partial
         self.shelf, self.members, self.weights = Shelf(), Members(), Weights(model)
         self.first_rates: list[object] = []
+        self.scales = Scales()
         self.started = False
         self.checked: CheckedGroups | None = None
         self.announced: CheckedGroups | None = None
@@ -128,7 +131,9 @@ class Driver:
             if self.partial:
                 cure = "ZeroRedundancyOptimizer drops them, so use parameter groups instead"
             raise TreeError(f"{pattern} goes by name, but the parameters have no names; {cure}")
-        checked = CheckedGroups(routes, groups, self.model.buffers, self.first_rates, named=named)
+        checked = CheckedGroups(
+            routes, groups, self.model.buffers, self.first_rates, self.scales, named=named
+        )
         sharding.refuse_unseen_parts(checked, partial=self.partial)
         return checked
 
@@ -230,7 +235,7 @@ class Driver:
         pairs = []
         if names and self.checked and self.state:
             stack: Any = self.checked.stack.optimizer
-            with torch.inference_mode(False), torch.no_grad():
+            with inference_mode(enabled=False), torch.no_grad():
                 fresh = restart(stack, self.state, self.leaves(), [*names, *self.buffers])
             arrays = [trees.flatten(each, "state").leaves for each in (self.state, fresh)]
             pairs = [pair for pair in zip(*arrays, strict=True) if pair[0] is not pair[1]]
@@ -348,7 +353,7 @@ class Driver:
         leaves |= {name: buffer.tensor() for name, buffer in buffers.items()}
         new = None
         if params and (started or not loading):
-            with torch.inference_mode(False), torch.no_grad():
+            with inference_mode(enabled=False), torch.no_grad():
                 new = assemble(
                     checked,
                     leaves,
@@ -371,7 +376,7 @@ class Driver:
             for name, entry in buffer_entries.items()
             if name in self.model.buffers and is_lazy(self.model.buffers[name].tensor())
         }
-        with interrupts.deferred(), torch.inference_mode(False):
+        with interrupts.deferred(), inference_mode(enabled=False):
             if loading:
                 self.shelf.entries.clear()
             self._forget(checked)

@@ -13,6 +13,7 @@ import torch
 from typedopt.adapters.torch.capture import RATE, GpuRates
 from typedopt.adapters.torch.model import Buffer, Model
 from typedopt.adapters.torch.routes import SCALE, USE_MUON, Group, Route, Routes
+from typedopt.adapters.torch.scales import Scale, Scales
 from typedopt.api.searching import probed
 from typedopt.errors import HyperparameterError, TreeError
 from typedopt.spec.groups import GroupedStack
@@ -116,6 +117,7 @@ class CheckedGroups:
         groups: Sequence[Group],
         buffers: Mapping[str, Buffer],
         first_rates: Sequence[object],
+        scales: Scales,
         *,
         named: bool,
     ) -> None:
@@ -141,6 +143,7 @@ class CheckedGroups:
             tables.append(table if trained else {})
         self._add_buffers(buffers, routes, members)
         self._rows, self._members, self._first_rates = rows, members, first_rates
+        self._known_scales = scales
         self._scales = [row.get(SCALE, 1.0) for row in rows]
         self._rates = GpuRates(groups, self.group_routes, tables)
         for number in self._rates.held:
@@ -197,14 +200,17 @@ class CheckedGroups:
     def _scale_rates(self, groups: Sequence[Group]) -> None:
         """Apply `lr_scale`, unless a scheduler such as timm's has put it into `lr`.
 
-        Then two groups with different scales have changed their rates in just that proportion.
+        If it took the scales from elsewhere, two groups with different ones have rates, or changes
+        of rate, in just that proportion.
         """
         seen: dict[str, float] = {}
-        is_in_rates = False
+        if is_in_rates := self._known_scales.notice(groups):
+            groups = ()
         for group, first, scale in zip(groups, self._first_rates, self._scales, strict=False):
             rate, first = _scalar(group.get("lr")), _scalar(group.get("initial_lr", first))
             if isinstance(rate, float) and isinstance(first, float) and rate and first and scale:
-                is_in_rates |= seen.setdefault(f"{rate / first / scale:.9e}", scale) != scale
+                for key in (f"{rate / scale:.9e}", f"by {rate / first / scale:.9e}"):
+                    is_in_rates |= seen.setdefault(key, scale) != scale
         self.stack.values[self.stack.scale_entries] = 1.0 if is_in_rates else self._scales
 
     def refuse_ignored_by_leaves(self, slots: Mapping[str, Collection[str]]) -> None:
@@ -303,6 +309,8 @@ def _read(
         row[NAMES] = list(group[NAMES])
     if SCALE in row:
         row[SCALE] = _SCALE.number(row[SCALE], f" in {subject}")
+        if isinstance(group[SCALE], float) and type(group[SCALE]) is not Scale:
+            group[SCALE] = Scale(row[SCALE])
     table: dict[int, float] = {}
     for key, indices in route.tunable.items():
         if key not in group:

@@ -43,15 +43,16 @@ class Buffer(NamedTuple):
         return self.holder[self.key] if self.key in self.holder else None  # noqa: SIM401
 
 
-class _Hook:
+class Hook:
     """Calls a method while its object lives. In a copy of the model it does nothing."""
 
-    def __init__(self, method: Callable[[nn.Module], None]) -> None:
+    def __init__(self, method: Callable[[Any], None]) -> None:
         self._method = weakref.WeakMethod(method)
 
-    def __call__(self, module: nn.Module, *_: object) -> None:
+    def __call__(self, subject: object, *_: object) -> None:
+        """Pass on the module or the parameter."""
         if method := self._method():
-            method(module)
+            method(subject)
 
     def __reduce__(self) -> tuple[object, ...]:
         # It takes any arguments, and a pickled model then loads without this library.
@@ -131,13 +132,9 @@ class Model:
         for path, each in module.named_modules():
             is_whole = not path or not bare(f"{path}.")
             if is_whole or next(each.parameters(recurse=False), None) is not None:
-                self._handles.append(
-                    _untyped(each).register_load_state_dict_pre_hook(_Hook(before))
-                )
+                self._handles.append(_untyped(each).register_load_state_dict_pre_hook(Hook(before)))
             if is_whole:
-                self._handles.append(
-                    _untyped(each).register_load_state_dict_post_hook(_Hook(after))
-                )
+                self._handles.append(_untyped(each).register_load_state_dict_post_hook(Hook(after)))
         return True
 
 

@@ -16,6 +16,7 @@ from typedopt.adapters.torch.entries import FORMAT, NOTE, Entry, beside, is_star
 from typedopt.adapters.torch.fingerprints import ABSENT, ANY
 from typedopt.adapters.torch.groups import CheckedGroups
 from typedopt.adapters.torch.weights import Memo
+from typedopt.arrays.torch import inference_mode
 from typedopt.errors import CheckpointError
 from typedopt.spec.inventory import summary
 
@@ -115,6 +116,6 @@ def _kept(value: object, param: torch.Tensor, name: str) -> torch.Tensor:
         raise CheckpointError(f"{label} are {summary(value)}, and not of its shape")
     if is_lazy or subclasses.is_opaque(param):
         return value.detach().clone()
-    with torch.inference_mode(False), torch.no_grad():
+    with inference_mode(enabled=False), torch.no_grad():
         kept: torch.Tensor = beside(value, param, str(value.dtype)[6:], label, copy=True)
     return kept

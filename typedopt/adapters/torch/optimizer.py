@@ -265,13 +265,15 @@ class TorchOptimizer(torch.optim.Optimizer):
         """Put the point to evaluate or ship in the model, until `train` is called.
 
         This keeps a copy of the training weights. It does nothing if the stack has no such point.
+        Weights that something else trains meanwhile stand, as loaded ones do.
         """
         if self._driver.routes.has_point:
             self._driver.show_point(self.param_groups)
+            self._driver.weights.watch_backward()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def train(self) -> None:
-        """Bring back the training weights and buffers, except where others have been loaded."""
+        """Bring back the training weights and buffers, but for any loaded or trained since."""
         weights = self._driver.weights
         if weights.evaluating or weights.memos:
             weights.restore()
@@ -289,6 +291,8 @@ class TorchOptimizer(torch.optim.Optimizer):
         try:
             self.eval()
             weights.evaluating = True
+            if not was_evaluating:  # Adapting the model inside the context is a passing change.
+                weights.unwatch_backward()
             yield
             if not was_evaluating:
                 self.train()
@@ -340,6 +344,7 @@ class TorchOptimizer(torch.optim.Optimizer):
             "torch": {"defaults": self.defaults, "param_groups": self.param_groups},
             "overrides": self._overrides,
             "rates": driver.first_rates,
+            "scaled": driver.scales.notice(self.param_groups),
             "buffers": (driver.model.buffers, driver.buffer_entries if driver.started else {}),
             "roles": [(param, *roles[param]) for param in params if param in roles],
             "weights": driver.weights.packed(),
@@ -352,6 +357,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         self.defaults.pop("differentiable")  # torch has just added it.
         self.state = state["state"]
         driver.first_rates = list(state.get("rates", ()))
+        driver.scales.are_in_rates = state.get("scaled", False)
         driver.model.buffers, driver.buffer_entries = state.get("buffers", ({}, {}))
         driver.model.copied_roles = {param: Role(*role) for param, *role in state.get("roles", ())}
         self._check_groups()

@@ -9,6 +9,7 @@ import torch
 from typedopt.adapters.torch import private
 from typedopt.adapters.torch.driver import Driver, readable
 from typedopt.adapters.torch.entries import assemble
+from typedopt.arrays.torch import inference_mode
 from typedopt.engine.analysis import Mode
 from typedopt.engine.dispatch import Engine
 from typedopt.graph.node import Scope
@@ -41,7 +42,7 @@ class Part:
             for name in others.values()
         }
         entries = {name: whole.entries[name] for name in names}
-        with torch.inference_mode(False), torch.no_grad():
+        with inference_mode(enabled=False), torch.no_grad():
             mine = assemble(checked, self._leaves(), entries, ours=entries)
         own: dict[torch.Tensor, torch.Tensor] = {}
         shared: dict[torch.Tensor, torch.Tensor] = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from typedopt.adapters.torch import conversion, migration, notes
+from typedopt.adapters.torch import conversion, migration, notes, scales
 from typedopt.adapters.torch.driver import Driver
 from typedopt.adapters.torch.entries import Entry, foreign_part, layer_kinds
 from typedopt.adapters.torch.groups import PARAMS, CheckedGroups
@@ -32,7 +32,10 @@ def layer_keys(stack: Optimizer) -> list[str]:
 def numbered(groups: Sequence[Group]) -> list[Group]:
     """Copy some groups, with numbers in place of their parameters."""
     numbers = itertools.count()
-    return [group | {PARAMS: [next(numbers) for _ in group[PARAMS]]} for group in groups]
+    return [
+        group | scales.plain(group) | {PARAMS: [next(numbers) for _ in group[PARAMS]]}
+        for group in groups
+    ]
 
 
 def saved(driver: Driver, groups: Sequence[Group]) -> dict[str, Any]:
@@ -71,6 +74,7 @@ def load(
     progress = [json.loads(group.pop(_PROGRESS, "{}")) for group in groups][0]  # noqa: RUF015
     routes = Routes(with_progress(stack, layer_keys(stack), _moved(progress, layer_keys(stack))))
     _keep_new_decay(driver, current, groups, listed)
+    driver.scales.notice(current)  # Its scheduler may have been made, but not have run yet.
     checked = driver.check(groups, routes)
     entries = dict(zip(checked.params, listed, strict=True))
     read = notes.read(driver, checked, entries, drop=drop)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from typedopt.adapters.torch import private
+from typedopt.arrays.torch import inference_mode
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 _UNSUPPORTED = (RuntimeError, TypeError)  # NotImplementedError is one of the first.
@@ -26,7 +27,7 @@ def _values(tensor: torch.Tensor) -> torch.Tensor | None:
         lambda: zeros().add_(tensor),
     ]
     for way in ways:
-        with contextlib.suppress(*_UNSUPPORTED), torch.no_grad():
+        with contextlib.suppress(*_UNSUPPORTED), inference_mode(), torch.no_grad():
             if type(values := way()) is torch.Tensor:
                 return values
     return None
@@ -53,7 +54,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Give any tensor new values."""
-    with torch.no_grad():
+    with inference_mode(), torch.no_grad():
         try:
             tensor.copy_(values)
         except _UNSUPPORTED:

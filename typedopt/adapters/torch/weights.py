@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
@@ -10,11 +11,13 @@ import attrs
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from typedopt.adapters.torch import private, sharding, subclasses
-from typedopt.adapters.torch.fingerprints import ABSENT, ANY, LOST, fingerprint, may_match
-from typedopt.adapters.torch.model import Model
+from typedopt.adapters.torch.fingerprints import ABSENT, ANY, LOST, fingerprint, is_same, may_match
+from typedopt.adapters.torch.model import Hook, Model
 from typedopt.adapters.torch.sentry import Sentry
+from typedopt.arrays.torch import inference_mode
 from typedopt.backends import interrupts
 
 
@@ -48,9 +51,11 @@ class Memo:
         """Return what a fingerprint is of."""
         if may_match(now, self.other):
             return _Holds.UNKNOWN
-        if now != self.trained and self.kept is not None and may_match(now, self.shown):
+        # A checkpoint's weights must not replace the model's merely because nothing can be told.
+        match = functools.partial(may_match, now, unsure=not self.loaded or self.kept is None)
+        if not is_same(now, self.trained) and self.kept is not None and match(self.shown):
             return _Holds.POINT
-        return _Holds.TRAINING if may_match(now, self.trained) else _Holds.UNKNOWN
+        return _Holds.TRAINING if match(self.trained) else _Holds.UNKNOWN
 
 
 Packed: TypeAlias = tuple[bool, dict[torch.Tensor, Memo], dict[str, torch.Tensor]]
@@ -77,6 +82,7 @@ class Weights:
         self._model = model
         self._params: set[torch.Tensor] = set()
         self._hooked = self._buffers_due = False
+        self._backward_hooks: list[RemovableHandle] = []
 
     def follow(self, params: Iterable[torch.Tensor], *, remembers: bool) -> None:
         """Watch the parameters that a new state is for."""
@@ -97,6 +103,23 @@ class Weights:
         self._identify(after_load=True)
         if not self.evaluating:
             self.restore()
+
+    def watch_backward(self) -> None:
+        """Take a backward pass at the evaluation point as a sign that something may train it."""
+        self.unwatch_backward()
+        hook = Hook(self._after_backward)
+        for param, memo in self.memos.items():
+            if memo.holds is _Holds.POINT and param.requires_grad:
+                self._backward_hooks.append(param.register_post_accumulate_grad_hook(hook))
+
+    def unwatch_backward(self) -> None:
+        """Undo `watch_backward`."""
+        while self._backward_hooks:
+            self._backward_hooks.pop().remove()
+
+    def _after_backward(self, param: torch.Tensor) -> None:
+        if (memo := self.memos.get(param)) and memo.holds is _Holds.POINT:
+            self._doubt(param)
 
     def _doubt(self, param: torch.Tensor) -> None:
         """Take fingerprints of a parameter that may be written from now on."""
@@ -130,7 +153,7 @@ class Weights:
     def restore(self, *, evaluating: bool = False) -> None:
         """Put the training weights wherever the model holds their evaluation point."""
         found = self._identify()
-        with interrupts.deferred(), torch.inference_mode(False):
+        with interrupts.deferred(), inference_mode(enabled=False):
             for param, memo in list(self.memos.items()):
                 if memo.holds is _Holds.POINT and memo.kept is not None:
                     subclasses.write(param, memo.kept)
@@ -142,6 +165,8 @@ class Weights:
                 self._buffers_due = False
             if not self.memos:
                 self.kept_buffers = {}
+            if not evaluating:
+                self.unwatch_backward()
             self.evaluating = evaluating
             self._accept()
 
@@ -170,7 +195,7 @@ class Weights:
         """
         if not (self.evaluating and self._identify() == {_Holds.POINT}):
             self.restore(evaluating=self.evaluating)
-            with torch.inference_mode(False), torch.no_grad():
+            with inference_mode(enabled=False), torch.no_grad():
                 self._swap(params, point() if params else {})
         for param, memo in self.memos.items():
             if memo.holds is _Holds.POINT and not self._hooked:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from typedopt.arrays import Array
-from typedopt.arrays.torch import LIBRARY, dtype_named, shared_tensor
+from typedopt.arrays.torch import LIBRARY, dtype_named, inference_mode, shared_tensor
 from typedopt.backends import interrupts
 from typedopt.backends.foreach import lists, rewriting
 from typedopt.backends.foreach.bundles import Bundle, bundled
@@ -265,13 +265,13 @@ class Step:
                 "replay would not see new rates; take the step after the graph"
             )
         job, working = self._job, list(arrays)
-        for index, copy in self._copies(arrays, job.outputs if job.fresh else endangered):
-            working[index] = copy
-        with torch.inference_mode():
+        with inference_mode(), torch.no_grad():
+            for index, copy in self._copies(arrays, job.outputs if job.fresh else endangered):
+                working[index] = copy
+        with inference_mode(enabled=True):
             _Call(self._device, working, *self._folded(arrays[HYPERPARAMETERS].tolist())).run()
         return [working[index] for index in job.outputs] if job.fresh else ()
 
-    @torch.no_grad()
     def _copies(self, arrays: Sequence[Array], indices: Iterable[int]) -> list[tuple[int, Array]]:
         copies, alike = [], dict[str, list[int]]()
         for index in indices:
