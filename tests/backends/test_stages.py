@@ -12,6 +12,7 @@ from stepping import assert_close, train
 import typedopt as to
 from typedopt import ops
 from typedopt.backends import array, cpu, staged
+from typedopt.backends.kernels.target import vector_bytes
 from typedopt.engine.analysis import Mode
 from typedopt.engine.dispatch import Engine
 from typedopt.rules import Algebra, Optimizer, State, shaped_like, zeros_like
@@ -209,9 +210,9 @@ def chain(algebra, x, rate):
     ("function", "shape", "is_replayed"),
     [
         (chain, (5, 3), True),
-        (chain, (80, 80), False),
+        (chain, (80, 80), vector_bytes() > 16),
         (lambda algebra, x, rate: (rate * algebra.sum(x, 1)[:, None] + x,), (5, 3), False),
-        (lambda algebra, x, _: (algebra.reshape(algebra.transpose(x), x.shape),), (5, 3), False),
+        (lambda algebra, x, _: (algebra.reshape(algebra.transpose(x), x.shape),), (5, 3), True),
         (lambda algebra, x, _: (x * algebra.norms(x),), (5, 3), False),
     ],
 )

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
+import attrs
 import numpy as np
 
-from typedopt.arrays import Array
-from typedopt.arrays.algebra import ON_STACKS, Algebra
+from typedopt.arrays import Array, Layout
+from typedopt.arrays.algebra import ON_STACKS, PORTABLE, Algebra
 from typedopt.backends.job import Job, Task
 from typedopt.backends.sharing import whole_shape
 from typedopt.errors import RuleError
 from typedopt.graph.variant import TRACED, Function
+
+Shape: TypeAlias = tuple[int, ...]
+# Like `cpu.replay.Replay` and `cpu.replay.recorded`.
+Replay: TypeAlias = Callable[[Sequence[Array], Shape], list[Array]]
+Recorder: TypeAlias = Callable[
+    [Function, Sequence[Shape | None], Sequence[Shape], Layout], Replay | None
+]
 
 
 class Caller:
@@ -20,13 +29,37 @@ class Caller:
     With `whole`, its arrays are whole leaves, of which the job has only this process's parts.
     """
 
-    def __init__(self, function: Function, job: Job, task: Task, *, whole: bool = False) -> None:
+    def __init__(
+        self,
+        function: Function,
+        job: Job,
+        task: Task,
+        recorder: Recorder | None = None,
+        *,
+        whole: bool = False,
+    ) -> None:
         assert task.param is not None
         self.function, self.on_stacks = function, hasattr(function.body, ON_STACKS)
         self.library, self.dtype = job.layouts[task.param].library, task.variant.dtype
         self.algebra = Algebra(self.library, self.dtype)
         indices = [task.places[slot].array if slot else task.param for slot in function.results]
         self.shapes = [whole_shape(job, i) if whole else job.layouts[i].shape for i in indices]
+        self._recorder = recorder if hasattr(function.body, PORTABLE) else None
+        self._replays: dict[object, Replay | None] = {}
+        self._param = job.layouts[task.param]
+
+    def replayed(self, values: Sequence[Array], stack: Shape = ()) -> list[Array] | None:
+        """Return new arrays with the results, if the back end can do without the function."""
+        if not self._recorder:
+            return None
+        shapes = tuple([None if type(v) is float else tuple(v.shape)[len(stack) :] for v in values])
+        if shapes not in self._replays:
+            like = attrs.evolve(
+                self._param, dtype=self.dtype, itemsize=np.dtype(self.dtype).itemsize
+            )
+            self._replays[shapes] = self._recorder(self.function, shapes, self.shapes, like)
+        replay = self._replays[shapes]
+        return replay(values, stack) if replay else None
 
     def one(self, like: Array, values: Sequence[Array]) -> list[Array]:
         """Return a leaf's results, given its parameter and the values of the traced arguments."""
@@ -37,7 +70,7 @@ class Caller:
 
     def many(self, like: Array, values: Sequence[Array], count: int) -> list[Array]:
         """Return stacks of results, given stacks of some leaves whose numbers are equal."""
-        return self._results(like, values, (count,))
+        return self.replayed(values, (count,)) or self._results(like, values, (count,))
 
     def _results(self, like: Array, values: Sequence[Array], stack: tuple[int, ...]) -> list[Array]:
         function, library, dtype = self.function, self.library, self.dtype

@@ -11,15 +11,14 @@ from typing import NamedTuple, TypeAlias, cast
 import attrs
 import numpy as np
 
-from typedopt.arrays import Array, Layout, Library
-from typedopt.arrays.algebra import PORTABLE
+from typedopt.arrays import Array, Library
 from typedopt.arrays.division import copied
-from typedopt.backends.calls import Caller
+from typedopt.backends.calls import Caller, Recorder
 from typedopt.backends.job import HYPERPARAMETERS, Job
 from typedopt.backends.sharing import Post, Transfer
 from typedopt.graph import node, stages
 from typedopt.graph.node import Node, Scope
-from typedopt.graph.variant import PRESENT, Buffer, Function, buffer_of
+from typedopt.graph.variant import PRESENT, Buffer, buffer_of
 
 # Small leaves share a call, in stacks that stay in the cache. A large one is not worth the copy.
 _LARGEST_STACKED = 2**13
@@ -68,14 +67,6 @@ class Memory:
 
 # Reads one value for each leaf of a family.
 Reader: TypeAlias = Callable[[Memory], list[Array]]
-
-
-Shape: TypeAlias = tuple[int, ...]
-# Like `cpu.recording.recorded`.
-Recorder: TypeAlias = Callable[
-    [Function, Sequence[Shape | None], Sequence[Shape], Layout],
-    Callable[[Sequence[Array]], list[Array]] | None,
-]
 
 
 class Temporaries(NamedTuple):
@@ -203,7 +194,7 @@ class Call:
         family: The leaves.
         call: The call.
         waits: Whether the host may wait for scalars that it can do without.
-        recorder: The back end's quicker way to make a call on a tiny leaf, if it has one.
+        recorder: The back end's quicker way to make a call, if it has one.
     """
 
     def __init__(
@@ -212,7 +203,7 @@ class Call:
         job, task = family.job, family.task
         self.like, self.layouts = family.param, job.layouts
         self.is_shared = family.division is not None and not _needs_no_messages(family, call)
-        self.caller = Caller(call.function, job, task, whole=self.is_shared)
+        self.caller = Caller(call.function, job, task, recorder, whole=self.is_shared)
         conditions = call.conditions + call.guards if waits else call.conditions
         waits = waits or self.is_shared or not call.function.is_formula
         self.conditions = [family.reader(c) for c in conditions if waits or not _is_computed(c)]
@@ -231,15 +222,6 @@ class Call:
         has_work = self.is_shared or not family.division or job.layouts[self.like].size
         self.leaves = list(range(len(family.tasks))) if has_work else []
         self.owners = [each.owner for each in family.tasks]
-        self.replay = None
-        # Several small leaves are quicker in a stack.
-        is_tiny = self.most > 1 and len(family.tasks) < 3 and not family.division
-        if recorder and is_tiny and hasattr(call.function.body, PORTABLE):
-            shapes = [
-                None if n in self.scalars else job.layouts[family.like(each)].shape
-                for n, each in enumerate(call.arguments)
-            ]
-            self.replay = recorder(call.function, shapes, self.caller.shapes, family.layout)
         if self.is_shared:
             arrays = [(n, each) for n, each in enumerate(call.arguments) if n not in self.scalars]
             self.sent = [(n, family.transfer(each)) for n, each in arrays]
@@ -255,12 +237,6 @@ class Call:
 
     def make(self, memory: Memory, due: list[int], columns: list[list[Array]]) -> None:
         """Put some leaves' results in their registers, given each argument of every leaf."""
-        if self.replay:
-            for leaf in due:
-                results = self.replay([column[leaf] for column in columns])
-                for targets, result in zip(self.results, results, strict=True):
-                    memory.registers[targets[leaf]] = result
-            return
         for leaf in (
             due if self.most == 1 or len(due) < 2 else self._in_stacks(memory, due, columns)
         ):
@@ -286,6 +262,11 @@ class Call:
         return [each[0] for each in stacks if len(each) == 1]
 
     def _alone(self, leaf: int, values: list[Array], registers: list[Array]) -> None:
+        results = self.caller.replayed(values) or self._unshared(leaf, values, registers)
+        for targets, result in zip(self.results, results, strict=True):
+            registers[targets[leaf]] = result
+
+    def _unshared(self, leaf: int, values: list[Array], registers: list[Array]) -> list[Array]:
         # The last stage overwrites the step's inputs, so a result must not be a view of one.
         library, spans = self.caller.library, []
         for inputs in self.inputs:
@@ -293,10 +274,11 @@ class Call:
             low, high = self.layouts[inputs[leaf]].span
             spans.append(range(start + low, start + high))
         results = self.caller.one(registers[self.like], values)
-        for targets, result in zip(self.results, results, strict=True):
+        for n, result in enumerate(results):
             address = library.address(result) if spans else 0
-            is_view = any(address in span for span in spans)
-            registers[targets[leaf]] = library.copy(result) if is_view else result
+            if any(address in span for span in spans):
+                results[n] = library.copy(result)
+        return results
 
 
 def _needs_no_messages(family: Family, call: stages.HostCall) -> bool:

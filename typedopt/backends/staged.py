@@ -13,11 +13,11 @@ import numpy as np
 from typedopt.arrays import Array, Layout, describe
 from typedopt.arrays.protocol import Shard
 from typedopt.backends import along, interrupts, sharing
+from typedopt.backends.calls import Recorder
 from typedopt.backends.families import (
     Call,
     Family,
     Memory,
-    Recorder,
     Temporaries,
     make_calls,
     most_in_a_stack,
@@ -68,7 +68,7 @@ def build(
     """Return a runner for a job, in stages if it needs them.
 
     `keeps` tells whether the back end does a leaf's reductions along axes itself. `recorder` is
-    its quicker way to call functions on tiny leaves.
+    its quicker way to call portable functions.
     """
     tasks = [
         along.on_host(t) if t.variant.has_axes and not (keeps and keeps(job, t)) else t

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typedopt.arrays import Layout
 from typedopt.arrays.symbolic import Symbolic
 from typedopt.backends import array, cpu, cuda, devices, foreach, staged
-from typedopt.backends.cpu.recording import recorded
+from typedopt.backends.cpu.replay import recorded
 from typedopt.backends.job import HYPERPARAMETERS, Job, Runner
 from typedopt.engine import merging
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from typedopt.arrays import Library
 from typedopt.backends.cpu.records import CACHE_LINE, Worker
 from typedopt.backends.kernels import loader
 from typedopt.backends.kernels.records import dtype_of
@@ -97,6 +98,14 @@ def openmp_in(binary: str | None) -> dict[str, int]:
         return {}
     fields = {f: ctypes.cast(linked[name], ctypes.c_void_p).value or 0 for f, name in names.items()}
     return fields | {name: loader.driver("cpu.native.team", name) for name in ("launch", "member")}
+
+
+def team_for(library: Library, threads: int) -> dict[str, int]:
+    """Get so many threads ready, and return the fields of an agenda that runs on them."""
+    if team := {} if POOL.forked else openmp_in(library.openmp()):
+        return team
+    POOL.grow(threads)
+    return {"launch": loader.driver("cpu.native.workers", "launch"), "pool": POOL.address}
 
 
 def allowed_threads() -> int:

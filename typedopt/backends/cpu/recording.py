@@ -1,195 +1,241 @@
-"""Record a function's arithmetic on a small leaf once, and replay it in one compiled call.
+"""Record a portable function's arithmetic, by calling it on stand-ins for its arguments.
 
-On such a leaf, an array library takes far longer to start an operation than to do it. The function
-runs on views of one float64 block, so NumPy itself works out every reshape, slice and transpose.
+A stand-in holds a view of untouched bytes, one for each element, so NumPy itself works out every
+reshape, slice and transpose.
 """
 
 from __future__ import annotations
 
-import ctypes
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from typedopt.arrays import NUMPY, Array, Layout
-from typedopt.arrays.algebra import Algebra
-from typedopt.backends.kernels import loader
+from typedopt.backends.cpu.records import ADD, MULTIPLY, PRODUCT, ROUND, SYMMETRIC
 from typedopt.graph.variant import TRACED, Function
 
-# Beyond so many numbers or multiplications, the library's own products are quicker.
-_MOST_NUMBERS, _MOST_WORK = 2**15, 2**17
-_OPERATIONS = (np.matmul, np.multiply, np.add, np.subtract)
-_VIEWS = (np.reshape, np.swapaxes, np.moveaxis)
-_WORD = ctypes.c_int64
-
-Block = NDArray[np.float64]
+Shape: TypeAlias = tuple[int, ...]
+# Computes a number from a call's arguments.
+Formula: TypeAlias = Callable[[Sequence[Any]], float]
 
 
-class Instruction(NamedTuple):
-    """One operation. An operand is its start in the block, and its three strides."""
+@attrs.define(eq=False)
+class Value:
+    """The elements of an argument, a constant or an operation's result."""
+
+    size: int
+
+
+class Operand(NamedTuple):
+    """A view of a value as a stack of matrices. Its start and its strides count elements."""
+
+    value: Value
+    start: int
+    strides: Shape
+
+
+class Operation(NamedTuple):
+    """One step of a recording. `depth` is a product's inner length, and `weights` are a sum's."""
 
     op: int
-    out: int
-    shape: tuple[int, int, int]
-    inner: int
-    a: tuple[int, ...]
-    b: tuple[int, ...]
+    shape: Shape
+    depth: int
+    out: Value
+    a: Operand
+    b: Operand
+    weights: tuple[Value, Value]
 
 
-class _UnsuitableError(Exception):
-    """The function does something that cannot be recorded, or too much."""
+class _StandIn:
+    """What a stand-in cannot do raises `TypeError`, so that nothing depends on unknown values."""
+
+    __array_ufunc__ = None
+
+    def _refuse(self, *_: object, **__: object) -> Any:
+        raise TypeError
+
+    __bool__ = __eq__ = __array__ = _refuse
 
 
-class _Recorder:
-    """A block that is NaN but for its constants, so whatever bypasses the recording shows."""
+def _formula(number: Any) -> Formula:
+    if isinstance(number, _Number):
+        return number.formula
+    constant = float(number)
+    return lambda _: constant
 
-    def __init__(self) -> None:
-        self.block: Block = np.full(_MOST_NUMBERS, np.nan)
-        self.instructions: list[Instruction] = []
-        self.used = self._work = 0
 
-    def new(self, shape: tuple[int, ...]) -> _Recorded:
-        start, self.used = self.used, self.used + math.prod(shape)
-        if self.used > _MOST_NUMBERS:
-            raise _UnsuitableError
-        array = self.block[start : self.used].reshape(shape).view(_Recorded)
-        array.recorder = self
-        return array
+def _lazily(function: Callable[[float, float], float], *, swap: bool = False) -> Any:
+    def method(self: _Number, other: object) -> Any:
+        if isinstance(other, _Array):
+            return NotImplemented
+        a, b = map(_formula, (other, self) if swap else (self, other))
+        return _Number(lambda arguments: function(a(arguments), b(arguments)))
 
-    def place(self, array: NDArray[Any]) -> int:
-        return (int(array.ctypes.data) - int(self.block.ctypes.data)) // 8
+    return method
 
-    def inside(self, value: object) -> NDArray[Any]:
-        """Return an operand as a view of the block, putting a constant there first."""
-        array = np.asarray(value)
-        if not array.size or np.may_share_memory(array, self.block):
-            return array
-        if np.isnan(array).any():
-            raise _UnsuitableError
-        constant = np.asarray(self.new(array.shape))
-        constant[...] = array
-        return constant
 
-    def record(self, function: np.ufunc, first: object, second: object) -> _Recorded:
-        a, b, is_product = self.inside(first), self.inside(second), function is np.matmul
-        if is_product and (min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]):
-            raise _UnsuitableError
-        if is_product and b.strides[-1] != 8:
-            b = np.asarray(self.record(np.multiply, b, 1.0))
-        if is_product:
-            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-            shape, own = (*batch, a.shape[-2], b.shape[-1]), (a.shape[-2:], b.shape[-2:])
-        else:
-            shape = np.broadcast_shapes(a.shape, b.shape)
-            own = ((1, 1, *shape)[-2:],) * 2
-        *outer, count, rows, columns = (1, 1, 1, *shape)
-        inner = a.shape[-1] if is_product else 1
-        self._work += math.prod(shape) * inner
-        if math.prod(outer) != 1 or self._work > _MOST_WORK:
-            raise _UnsuitableError
-        out, operands = self.new(shape), []
-        for array, sides in zip((a, b), own, strict=True):
-            strides = np.broadcast_to(array, (*outer, count, *sides)).strides[-3:]
-            operands.append((self.place(array), *(stride // 8 for stride in strides)))
-        op = _OPERATIONS.index(function)
-        self.instructions.append(
-            Instruction(op, self.place(out), (count, rows, columns), inner, *operands)
+class _Number(_StandIn):
+    """Python does the arithmetic of numbers anew for each call, in its own precision."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula = formula
+
+    __add__ = __radd__ = _lazily(operator.add)
+    __mul__ = __rmul__ = _lazily(operator.mul)
+    __sub__, __rsub__ = _lazily(operator.sub), _lazily(operator.sub, swap=True)
+    __truediv__, __rtruediv__ = _lazily(operator.truediv), _lazily(operator.truediv, swap=True)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+
+class _Array(_StandIn):
+    def __init__(self, recording: Recording, value: Value, whole: NDArray[np.uint8]) -> None:
+        self.recording, self.value, self.whole, self.view = recording, value, whole, whole
+        self.factors: tuple[_Array, Value] | None = None  # If it is an array times a number.
+
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape
+
+    def viewed(self, view: NDArray[np.uint8]) -> _Array:
+        if view.size and not np.may_share_memory(view, self.whole):
+            raise TypeError
+        other = _Array(self.recording, self.value, self.whole)
+        other.view = view
+        return other
+
+    def __getitem__(self, index: Any) -> _Array:
+        index = index if isinstance(index, tuple) else (index,)
+        return self.viewed(self.view[index if ... in index else (*index, ...)])
+
+    def __matmul__(self, other: _Array) -> _Array:
+        return self.recording.record(PRODUCT, self, other)
+
+    def __mul__(self, other: object) -> _Array:
+        return self.recording.record(MULTIPLY, self, other)
+
+    def __add__(self, other: object) -> _Array:
+        return self.recording.record(ADD, self, other)
+
+    __rmul__, __radd__ = __mul__, __add__
+
+    def __neg__(self) -> _Array:
+        return self * -1
+
+    def __sub__(self, other: Any) -> _Array:
+        return self.recording.record(ADD, self, -other)
+
+    def __rsub__(self, other: object) -> _Array:
+        return -self + other
+
+
+class Recording:
+    """What a function does to one leaf. It is also the `Algebra` that the function is given.
+
+    Attributes:
+        operations: In order.
+        arguments: The value of each array, by its place among the traced arguments.
+        results: A different operation writes each.
+        numbers: The scalars that operations read.
+        identities: An identity of width n is a view of 2·n − 1 elements, the middle one 1.
+    """
+
+    def __init__(self, function: Function, shapes: Sequence[Shape | None]) -> None:
+        """Record a call, given each traced argument's shape or None for a number."""
+        self.operations: list[Operation] = []
+        self.numbers: dict[Value, Formula] = {}
+        self.identities: list[Value] = []
+        self._one = Value(1)
+        self.numbers[self._one] = _formula(1)
+        traced = [
+            _Number(operator.itemgetter(n)) if shape is None else self._new((1, *shape))
+            for n, shape in enumerate(shapes)
+        ]
+        self.arguments = {n: x.value for n, x in enumerate(traced) if isinstance(x, _Array)}
+        given = iter(traced)
+        found: Any = function.body(
+            self, *[next(given) if each is TRACED else each for each in function.arguments]
         )
+        if not isinstance(found, tuple):
+            raise TypeError
+        self.shapes = [each.shape for each in found]
+        self.results: list[Value] = []
+        for x in found:
+            is_whole = x.view.flags.c_contiguous and x.view.size == x.value.size
+            is_new = any(x.value is each.out for each in self.operations)
+            is_own = is_whole and is_new and x.value not in self.results
+            self.results.append(x.value if is_own else (x * 1).value)
+        needed, operations, self.operations = set(self.results), self.operations, []
+        for each in reversed(operations):
+            if each.out in needed:
+                needed |= {each.a.value, each.b.value}
+                self.operations.insert(0, each)
+
+    def _new(self, shape: Shape) -> _Array:
+        return _Array(self, Value(math.prod(shape)), np.empty(shape, np.uint8))
+
+    def record(self, op: int, a: _Array, b: Any) -> _Array:
+        """Add an operation, and return its result."""
+        if not isinstance(b, _Array):
+            formula, b = _formula(b), self._new(())
+            self.numbers[b.value] = formula
+        weights = self._one, self._one
+        if op == ADD:  # It scales its terms on the way, so they need not be made.
+            (a, b), weights = zip(*(x.factors or (x, self._one) for x in (a, b)), strict=True)
+        if op in (PRODUCT, SYMMETRIC):
+            (*_, rows, depth), (*_, inner, columns) = a.shape, b.shape
+            shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), rows, columns)
+            sides = a.shape[-2:], b.shape[-2:]
+            fits = depth == inner > 0 and (op == PRODUCT or rows == columns)
+        else:
+            shape, depth, fits = np.broadcast_shapes(a.shape, b.shape), 1, True
+            sides = ((1, 1, *shape)[-2:],) * 2
+        *outer, count, rows, columns = (1, 1, 1, *shape)
+        if not fits or math.prod(outer) != 1 or 0 in shape:
+            raise TypeError
+        out, operands = self._new(shape), []
+        for x, own in zip((a, b), sides, strict=True):
+            strides = np.broadcast_to(x.view, (*outer, count, *own)).strides[-3:]
+            operands.append(Operand(x.value, x.view.ctypes.data - x.whole.ctypes.data, strides))
+        first, second = operands
+        self.operations.append(
+            Operation(op, (count, rows, columns), depth, out.value, first, second, weights)
+        )
+        if op == MULTIPLY and b.value in self.numbers:
+            out.factors = a, b.value
         return out
 
+    def reshape(self, x: _Array, shape: Shape) -> _Array:
+        """As in `Algebra`."""
+        if x.shape == shape:
+            return x
+        x = x if x.view.flags.c_contiguous else x * 1
+        return x.viewed(x.view.reshape(shape))
 
-class _Recorded(np.ndarray[Any, np.dtype[np.float64]]):
-    recorder: _Recorder
+    def moveaxis(self, x: _Array, source: int, destination: int) -> _Array:
+        """As in `Algebra`."""
+        return x.viewed(np.moveaxis(x.view, source, destination))
 
-    def __array_finalize__(self, parent: Any) -> None:
-        if isinstance(parent, _Recorded):
-            self.recorder = parent.recorder
+    def transpose(self, x: _Array) -> _Array:
+        """As in `Algebra`."""
+        return self.moveaxis(x, -1, -2)
 
-    def __array_ufunc__(self, function: Any, method: Any, /, *operands: Any, **options: Any) -> Any:  # type: ignore[override]
-        if function not in _OPERATIONS or method != "__call__" or options:
-            raise _UnsuitableError
-        return self.recorder.record(function, *operands)
+    def symmetric_product(self, a: _Array, b: _Array) -> _Array:
+        """As in `Algebra`."""
+        return self.record(SYMMETRIC, a, b)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        if function is np.ones_like:
-            return np.ones(self.shape)
-        if function not in _VIEWS:
-            raise _UnsuitableError
-        return super().__array_function__(function, types, args, options)
+    def identity(self, like: _Array) -> _Array:
+        """As in `Algebra`."""
+        width = like.shape[-1]
+        line = self._new((2 * width - 1,))
+        self.identities.append(line.value)
+        return line.viewed(np.lib.stride_tricks.sliding_window_view(line.view, width)[::-1])
 
-
-class _Replay:
-    """Takes a leaf's arguments, and returns its results in new arrays of the leaf's library."""
-
-    def __init__(
-        self, recorder: _Recorder, inputs: list[_Recorded], outputs: list[_Recorded], like: Layout
-    ) -> None:
-        rows = [(op, out, *shape, k, *a, *b) for op, out, shape, k, a, b in recorder.instructions]
-        self._table = np.array(rows, np.int64)
-        self._steps = int(self._table.ctypes.data), len(rows)
-        signature = ctypes.PYFUNCTYPE(_WORD, _WORD, _WORD, _WORD)
-        self._replay = signature(loader.driver("cpu.native.replay", "replay"))
-        self._block, self._library = recorder.block[: recorder.used].copy(), like.library
-        self._places = [[(recorder.place(x), x.shape) for x in each] for each in (inputs, outputs)]
-        layouts = [attrs.evolve(like, shape=x.shape).new(range(x.ndim)) for x in outputs]
-        self._allocators = list(map(like.library.allocator, layouts))
-        self._spare: list[tuple[int, list[Block], list[Block], Block]] = []  # One for each thread.
-
-    def _new_block(self) -> tuple[int, list[Block], list[Block], Block]:
-        block = self._block.copy()
-        inputs, outputs = (
-            [block[start : start + math.prod(shape)].reshape(shape) for start, shape in places]
-            for places in self._places
-        )
-        return int(block.ctypes.data), inputs, outputs, block
-
-    def __call__(self, values: Sequence[Array]) -> list[Array]:
-        try:
-            mine = self._spare.pop()
-        except IndexError:
-            mine = self._new_block()
-        (address, inputs, outputs, _), to_numpy = mine, self._library.to_numpy
-        for target, value in zip(inputs, values, strict=True):
-            target[...] = value if type(value) is float else to_numpy(value)
-        self._replay(*self._steps, address)
-        results = [allocate() for allocate in self._allocators]
-        with np.errstate(over="ignore"):
-            for result, source in zip(results, outputs, strict=True):
-                to_numpy(result)[...] = source
-        self._spare.append(mine)
-        return results
-
-
-def recorded(
-    function: Function,
-    arguments: Sequence[tuple[int, ...] | None],
-    results: Sequence[tuple[int, ...]],
-    like: Layout,
-) -> Callable[[Sequence[Array]], list[Array]] | None:
-    """Return a quicker way to call a function that takes stacks on one leaf, if there is one.
-
-    Args:
-        function: The function.
-        arguments: The shape of each traced argument, or None for a number.
-        results: The shape of each result.
-        like: A layout with the results' library and dtype.
-    """
-    recorder = _Recorder()
-    try:
-        inputs = [recorder.new(shape or ()) for shape in arguments]
-        traced = (
-            x if shape is None else x[None] for x, shape in zip(inputs, arguments, strict=True)
-        )
-        values = [next(traced) if each is TRACED else each for each in function.arguments]
-        with np.errstate(all="ignore"):
-            found: Any = function.body(Algebra(NUMPY, "float64"), *values)
-        if not isinstance(found, tuple) or [x.shape for x in found] != [(1, *s) for s in results]:
-            return None
-        outputs = [recorder.record(np.multiply, each[0], 1.0) for each in found]
-    except _UnsuitableError:
-        return None
-    return _Replay(recorder, inputs, outputs, like)
+    def bfloat16(self, x: _Array) -> _Array:
+        """As in `Algebra` for NumPy: only these elements are rounded."""
+        return self.record(ROUND, x, x)

@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
+from typedopt.backends.kernels.target import vector_bytes
+
 CHUNK = 8192  # Elements per call of a kernel. Reductions depend on it, never on the threads.
 CACHE_LINE = 16  # In words, generously: what threads write often is kept this far apart.
 
 # What a worker is doing.
 IDLE, ASLEEP, POSTED, RUNNING, AWAITED = range(5)
 
+# What an instruction does.
+PRODUCT, SYMMETRIC, MULTIPLY, ADD, ROUND = range(5)
+# The first memories of a replay. After those of the results come those of the arguments.
+TEMPORARIES, CONSTANTS, RESULTS = range(3)
+# A product's tile fills the registers, a panel of this depth the first cache, and a block's rows
+# make it worth copying the panel there.
+TILE_ROWS, BLOCK_DEPTH, BLOCK_ROWS = 6, 128, 192
+
+
+def panel_width(itemsize: int) -> int:
+    """Return how many columns of a product are made together. AVX-512 has twice the registers."""
+    return (4 if vector_bytes() == 64 else 2) * vector_bytes() // itemsize
+
 
 class Agenda:
-    """One job's tables. A name in the plural is the address of a table."""
+    """One job's tables. A name in the plural is the address of a table.
+
+    In a replay, the cells are instructions and each is a phase; the addresses are those of its
+    memories, and the links their strides from one leaf to the next.
+    """
 
     addresses: int  # Where each array is in this call, from `Checklist`.
     links: int
@@ -70,6 +89,31 @@ class Operand:
     row_count: int
     sparse: int  # Whether only those rows are stored, as opposed to visited.
     position: int  # As in `Irregular`.
+
+
+class Instruction:
+    """One operation of a replay, on a stack of matrices. Places and strides are in bytes."""
+
+    op: int
+    pieces: int  # What threads share out.
+    matrices: int
+    rows: int
+    columns: int
+    depth: int  # A product's inner length, or else the rows of a piece.
+    out_memory: int  # The result is contiguous.
+    out: int
+    a_memory: int
+    a: int
+    a_matrix: int
+    a_row: int
+    a_column: int
+    b_memory: int
+    b: int
+    b_matrix: int
+    b_row: int
+    b_column: int
+    a_weight: int  # A sum multiplies its terms by these, in the memory of the constants.
+    b_weight: int
 
 
 class Pool:

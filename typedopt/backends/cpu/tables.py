@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from typedopt.backends.cpu import matrices
-from typedopt.backends.cpu.pool import MAX_THREADS, POOL, openmp_in
+from typedopt.backends.cpu.pool import MAX_THREADS, POOL, team_for
 from typedopt.backends.cpu.records import (
     CACHE_LINE,
     CHUNK,
@@ -49,7 +49,6 @@ class Tables(Headers):
             phase_count=len(self.kernels.sweeps),
             cursors=self.agenda.keep(np.zeros(MAX_THREADS * CACHE_LINE, np.int64)),
             work=loader.driver("cpu.native.driver", "work"),
-            pool=POOL.address,
             addresses=self.addresses.ctypes.data,
         )
 
@@ -134,9 +133,6 @@ class Tables(Headers):
         self.agenda.set(scratch=self._scratch.ctypes.data)
         if threads > 1:
             host = self.job.layouts[self.job.tasks[0].param or 0].library
-            team = {} if POOL.forked else openmp_in(host.openmp())
-            self.agenda.set(**team or {"launch": loader.driver("cpu.native.workers", "launch")})
-            if not team:
-                POOL.grow(threads)
+            self.agenda.set(**team_for(host, threads))
         self.threads = threads
         self.process = POOL.process

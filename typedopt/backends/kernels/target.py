@@ -14,3 +14,10 @@ def processor() -> tuple[str, str]:
     name = os.environ.get("NUMBA_CPU_NAME")
     features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
     return name or llvm.get_host_cpu_name(), os.environ.get("NUMBA_CPU_FEATURES", features)
+
+
+@functools.cache
+def vector_bytes() -> int:
+    """Return the width of its vector registers, as far as they can multiply and add at once."""
+    features = processor()[1].split(",")
+    return 64 if "+avx512f" in features else 32 if "+fma" in features else 16

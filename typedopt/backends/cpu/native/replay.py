@@ -1,38 +1,197 @@
-"""Carry out a recording of arithmetic on small stacks of matrices."""
+"""Carry out a recording of arithmetic on matrices, without the GIL.
+
+A product is made in pieces of `BLOCK_ROWS` rows, one panel wide. Each element's terms are added in
+a fixed order by one thread, so results do not depend on the number of threads.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
-from typedopt.backends.kernels.native.primitives import primitive, words
-from typedopt.stubs.numba import types
+from typedopt.backends.cpu.native.tiles import tiles
+from typedopt.backends.cpu.records import (
+    ADD,
+    BLOCK_DEPTH,
+    BLOCK_ROWS,
+    CONSTANTS,
+    PRODUCT,
+    ROUND,
+    SYMMETRIC,
+    TEMPORARIES,
+    TILE_ROWS,
+    Agenda,
+    Instruction,
+    panel_width,
+)
+from typedopt.backends.kernels.native.primitives import (
+    atomic_add,
+    call,
+    divide,
+    helper,
+    lesser,
+    record_at,
+    words,
+)
+from typedopt.backends.kernels.target import vector_bytes
+
+_agenda_at = record_at(Agenda)
+_instruction_at = record_at(Instruction)
 
 
-@primitive(types.CPointer(types.float64))
-def _numbers(_: Any, address: Any) -> Any:
-    return address
-
-
-def replay(table: int, count: int, memory: int) -> int:
-    """Follow a table of instructions, whose columns `cpu.recording.Instruction` names."""
-    x = _numbers(memory)
-    for number in range(count):
-        row = words(table + 8 * 14 * number)
-        op, out, columns = row[0], row[1], row[4]
-        for matrix in range(row[2]):
-            for i in range(row[3]):
-                a, b = row[6] + matrix * row[7] + i * row[8], row[10] + matrix * row[11]
-                target = _numbers(memory + 8 * out)
-                if op == 0:  # A product, in which b's rows are contiguous.
-                    for j in range(columns):
-                        target[j] = 0.0
-                    for k in range(row[5]):
-                        factor, line = x[a + k * row[9]], _numbers(memory + 8 * (b + k * row[12]))
-                        for j in range(columns):
-                            target[j] += factor * line[j]
-                else:
-                    for j in range(columns):
-                        u, v = x[a + j * row[9]], x[b + i * row[12] + j * row[13]]
-                        target[j] = u * v if op == 1 else u + v if op == 2 else u - v
-                out += columns
+def run(address: int, threads: int) -> int:
+    """Share out the leaves among the threads. If there is only one, share out each instruction."""
+    agenda = _agenda_at(address, 0)
+    agenda.threads = threads
+    by_leaves = (agenda.leaf_count > 1) | (threads == 1)
+    for number in range(1 if by_leaves else agenda.phase_count):
+        pieces = _instruction_at(agenda.cells, number).pieces
+        agenda.phase = -1 if by_leaves else number
+        agenda.length = agenda.leaf_count if by_leaves else pieces
+        words(agenda.cursors)[0] = 0
+        call(agenda.launch if lesser(threads, agenda.length) > 1 else agenda.work, address, 0)
     return 0
+
+
+@helper
+def _start(address: int, memory: int, leaf: int, thread: int) -> int:
+    """Return where a memory is. A thread with a leaf of its own has its own temporaries."""
+    agenda = _agenda_at(address, 0)
+    index = thread * (agenda.phase < 0) if memory == TEMPORARIES else leaf
+    start: int = words(agenda.addresses)[memory] + index * words(agenda.links)[memory]
+    return start
+
+
+def _copier(size: int) -> Callable[[int, int, int, int, int, int, int], int]:
+    numbers, _, copy_row, transpose, _ = tiles(size)
+    width, lanes = panel_width(size), vector_bytes() // size
+
+    @helper
+    def copy(to: int, pitch: int, at: int, row: int, column: int, rows: int, columns: int) -> int:
+        """Copy a matrix with any strides to contiguous rows."""
+        done_rows = done_columns = 0
+        if (column == size) & (columns == width):
+            done_rows, done_columns = rows, columns
+            for i in range(rows):
+                copy_row(to + i * pitch, at + i * row)
+        elif row == size:
+            done_rows, done_columns = rows & -lanes, columns & -lanes
+            for j in range(0, done_columns, lanes):
+                for i in range(0, done_rows, lanes):
+                    transpose(to + i * pitch + j * size, pitch, at + i * size + j * column, column)
+        for i in range(done_rows * (done_columns == columns), rows):
+            for j in range(done_columns * (i < done_rows), columns):
+                numbers(to + i * pitch)[j] = numbers(at + i * row + j * column)[0]
+        return 0
+
+    return copy
+
+
+def _multiplier(size: int) -> Callable[[int, int, int, int, int, int], int]:
+    (numbers, multiply, *_), copy, width = tiles(size), _copier(size), panel_width(size)
+    pitch = width * size
+
+    @helper
+    def product(address: int, piece: int, out: int, a: int, b: int, panel: int) -> int:
+        """Make one piece of a product. That of a symmetric one is also mirrored."""
+        it = _instruction_at(address, 0)
+        panels = divide(it.columns + width - 1, width)
+        block = divide(piece, panels)
+        # From the right, so that the largest pieces of a triangle come first.
+        top, left = block * BLOCK_ROWS, ((block + 1) * panels - 1 - piece) * width
+        columns, is_symmetric = lesser(width, it.columns - left), it.op == SYMMETRIC
+        rows = lesser(BLOCK_ROWS, (left + columns if is_symmetric else it.rows) - top)
+        if rows <= 0:
+            return 0
+        sums = panel + BLOCK_DEPTH * pitch
+        if columns < width:  # Some processors are slow to multiply what happens to lie there.
+            for j in range(lesser(BLOCK_DEPTH, it.depth) * width):
+                numbers(panel)[j] = 0
+        for k in range(0, it.depth, BLOCK_DEPTH):
+            depth = lesser(BLOCK_DEPTH, it.depth - k)
+            source = b + k * it.b_row + left * it.b_column
+            copy(panel, pitch, source, it.b_row, it.b_column, depth, columns)
+            for i in range(0, rows, TILE_ROWS):
+                at, to = a + (top + i) * it.a_row + k * it.a_column, sums + i * pitch
+                multiply(to, panel, at, it.a_row, it.a_column, rows - i, columns, depth, k > 0)
+        line = it.columns * size
+        copy(out + top * line + left * size, line, sums, pitch, size, rows, columns)
+        if is_symmetric & (left > top):
+            above = lesser(rows, left - top)
+            copy(out + left * line + top * size, line, sums, size, pitch, columns, above)
+        return 0
+
+    return product
+
+
+def _combiner(size: int) -> Callable[[int, int, int, int, int, int], int]:
+    numbers, *_, round_bfloat16 = tiles(size)
+
+    @helper
+    def combine(address: int, piece: int, out: int, a: int, b: int, constants: int) -> int:
+        """Make `depth` rows of an elementwise result. The loops for usual strides vectorise."""
+        it = _instruction_at(address, 0)
+        adds, columns, a_column, b_column = it.op == ADD, it.columns, it.a_column, it.b_column
+        p, q = numbers(constants + it.a_weight)[0], numbers(constants + it.b_weight)[0]
+        for i in range(piece * it.depth, lesser((piece + 1) * it.depth, it.rows)):
+            x, y, z = a + i * it.a_row, b + i * it.b_row, numbers(out + i * columns * size)
+            if it.op == ROUND:
+                for j in range(columns):
+                    z[j] = round_bfloat16(numbers(x + j * a_column)[0])
+            elif (a_column == size) & (b_column == size):
+                for j in range(columns):
+                    u, v = numbers(x)[j], numbers(y)[j]
+                    z[j] = p * u + q * v if adds else u * v
+            elif (a_column == size) & (b_column == 0):
+                v = numbers(y)[0]
+                for j in range(columns):
+                    u = numbers(x)[j]
+                    z[j] = p * u + q * v if adds else u * v
+            else:
+                for j in range(columns):
+                    u, v = numbers(x + j * a_column)[0], numbers(y + j * b_column)[0]
+                    z[j] = p * u + q * v if adds else u * v
+        return 0
+
+    return combine
+
+
+def worker(size: int) -> Callable[[int, int], int]:
+    """Return what each thread runs, for floats of so many bytes."""
+    product, combine, stride = (
+        _multiplier(size),
+        _combiner(size),
+        8 * len(Instruction.__annotations__),
+    )
+
+    def work(address: int, thread: int) -> int:
+        agenda = _agenda_at(address, 0)
+        panel, by_leaves = agenda.scratch + thread * agenda.scratch_bytes, agenda.phase < 0
+        first = 0 if by_leaves else agenda.phase
+        while True:
+            claimed = atomic_add(agenda.cursors, 1)
+            if claimed >= agenda.length:
+                return 0
+            leaf = claimed if by_leaves else 0
+            for number in range(first, agenda.phase_count if by_leaves else first + 1):
+                it, row = _instruction_at(agenda.cells, number), agenda.cells + number * stride
+                outs = _start(address, it.out_memory, leaf, thread) + it.out
+                firsts = _start(address, it.a_memory, leaf, thread) + it.a
+                seconds = _start(address, it.b_memory, leaf, thread) + it.b
+                each = divide(it.pieces, it.matrices)
+                for piece in range(claimed - leaf, it.pieces if by_leaves else claimed + 1):
+                    matrix = divide(piece, each)
+                    out = outs + matrix * it.rows * it.columns * size
+                    a, b = firsts + matrix * it.a_matrix, seconds + matrix * it.b_matrix
+                    if (it.op == PRODUCT) | (it.op == SYMMETRIC):
+                        product(row, piece - matrix * each, out, a, b, panel)
+                    else:
+                        combine(
+                            row,
+                            piece - matrix * each,
+                            out,
+                            a,
+                            b,
+                            words(agenda.addresses)[CONSTANTS],
+                        )
+
+    return work
