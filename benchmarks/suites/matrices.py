@@ -12,7 +12,7 @@ from benchmarks.contenders.leaves import LIBRARIES, leaves_of, on_leaves_of
 from benchmarks.harness import Options, Race, Run
 from benchmarks.suites import cuda
 from benchmarks.table import Table
-from benchmarks.workloads import WORKLOADS, Problem, Shape
+from benchmarks.workloads import LARGE, WORKLOADS, Problem, Shape
 
 LR = 1e-2
 MUON = to.Muon(lr=LR, weight_decay=0)
@@ -98,14 +98,18 @@ def tables(options: Options) -> Iterator[Table | str]:
         row = race.row("block", Problem(block(width)), options)
         yield Table(f"Muon on a block of width {width} in float32, {library} leaves", [row], "ms")
     for name in options.workloads or ("5M",):
-        for optimizer in (
-            to.Muon(adam_for=["^leaf0$"] * (name in ("5M", "124M"))),  # That is the embedding.
-            to.SOAP(max_precondition_dim=4096),
-        ):
-            state, step = peak(optimizer, WORKLOADS[name])
+        shapes, embeddings = WORKLOADS[name], int(name in LARGE)  # Theirs is the first leaf.
+        hidden = [shape for shape in shapes[embeddings:] if len(shape) > 1]
+        cases = {
+            f"Muon on {name}": (to.Muon(adam_for=["^leaf0$"] * embeddings), shapes),
+            f"Muon on the hidden matrices of {name} alone": (to.Muon(), hidden),
+            f"SOAP on {name}": (to.SOAP(max_precondition_dim=4096), shapes),
+        }
+        for label, case in cases.items():
+            state, step = peak(*case)
             yield (
-                f"{type(optimizer).__name__} on {name}: the state is {state:.2f} times the "
-                f"parameters, and a step adds at most {step:.2f}.\n"
+                f"{label}: the state is {state:.2f} times the parameters, and a step adds at most "
+                f"{step:.2f}.\n"
             )
     if torch.cuda.is_available():
         yield from gpu_tables(options)

@@ -1,4 +1,4 @@
-"""Each optimizer beside its fastest peer and its own floor."""
+"""Each optimizer beside its fastest peer and its own floor. Muon and SOAP have their own suites."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ import torch
 
 import typedopt as to
 from benchmarks.contenders import floor, pytorch, xla
-from benchmarks.contenders.leaves import LIBRARIES, leaves_of, on_leaves_of
+from benchmarks.contenders.leaves import LIBRARIES, on_leaves_of
 from benchmarks.contenders.recipes import adam_mini, given, grafted_on_sgd, projected
 from benchmarks.harness import Contender, Options, Race, Run
 from benchmarks.table import Table
@@ -279,99 +279,11 @@ RULES = [
     ),
 ]
 
-# A vocabulary's side is left out, as is usual.
-SOAP = {"lr": LR, "max_precondition_dim": 4096}
-
 
 def optax_adafactor(problem: Problem) -> Run | None:
     """Step Optax's Adafactor, unless it would factor other axes than torch's."""
     only_matrices = all(leaf.ndim <= 2 for leaf in problem.params.values())
     return xla.jitted(optax.adafactor(LR, 1))(problem) if only_matrices else None
-
-
-def torch_muon(problem: Problem) -> Run:
-    """Step PyTorch's Muon, and its fused AdamW for the vectors."""
-    params = pytorch.parameters(problem)
-    muon = torch.optim.Muon([p for p in params if p.ndim == 2], LR)
-    adamw = torch.optim.AdamW([p for p in params if p.ndim != 2], LR, weight_decay=0.1, fused=True)
-    return Run(lambda: (muon.step(), adamw.step()), lambda: [p.detach() for p in params])
-
-
-def package_soap(library: str) -> Contender:
-    """Step pytorch-optimizer's SOAP from our first bases: those of a null space are arbitrary."""
-
-    def start(problem: Problem) -> Run:
-        params = pytorch.parameters(problem)
-        theirs, optimizer = pytorch_optimizer.SOAP(params, **SOAP), to.SOAP(**SOAP)
-        theirs.step()
-        grads, tree = leaves_of(library, problem)
-        state, _ = optimizer.update(grads, optimizer.init(tree), tree)
-        for name, param in zip(tree, params, strict=True):
-            if param.ndim == 2:
-                bases = state.left_basis[name], state.right_basis[name]
-                theirs.state[param]["Q"] = [torch.as_tensor(basis) for basis in bases]
-        return Run(theirs.step, lambda: [param.detach() for param in params])
-
-    return start
-
-
-def in_periods(contender: Contender, *, first_steps: int = 0) -> Contender:
-    """Time ten steps at once, which hold one refresh of SOAP's bases. The checks take one each."""
-
-    def start(problem: Problem) -> Run:
-        run, counts = contender(problem), itertools.repeat(10)
-        for _ in range(first_steps):
-            run.step()
-
-        def reload() -> None:
-            nonlocal counts
-            counts = itertools.chain([1], itertools.repeat(10))
-
-        return Run(lambda: [run.step() for _ in range(next(counts))], run.result, reload=reload)
-
-    return start
-
-
-def matrix_races() -> Iterator[Race]:
-    """Yield the races of the optimizers whose speed also depends on the leaves' library."""
-    level, double = dict.fromkeys(STANDARD, 1.0), dict.fromkeys(STANDARD, 2.0)
-    del level["124M"]  # Its matrix products take too long on a small machine.
-    muon = to.Muon(
-        lr=LR,
-        weight_decay=0,
-        layout="in_out",
-        momentum_kind="corrected",
-        adam_for_kernels=True,
-        adam_nesterov=True,
-    )
-    for library in LIBRARIES:
-        yield Race(
-            f"Adafactor, {library} leaves",
-            on_leaves_of(library, to.Adafactor(lr=LR)),
-            in_torch(torch.optim.Adafactor) | {"Optax": optax_adafactor},
-            targets=double,
-            tolerance=0.01,  # torch's float32 norm of 39M elements is off by 0.3%.
-        )
-        yield Race(
-            f"Muon in float32, {library} leaves",
-            on_leaves_of(library, muon),
-            in_optax(optax.contrib.muon(LR)),
-            targets=level,
-        )
-        yield Race(
-            f"SOAP, ten steps, {library} leaves",
-            in_periods(on_leaves_of(library, to.SOAP(**SOAP)), first_steps=1),
-            {"pytorch-optimizer": in_periods(package_soap(library))},
-            targets=level,
-            tolerance=0.02,  # The first steps are like signs, which rounding flips.
-        )
-    yield Race(
-        "Muon in bfloat16, torch leaves",
-        on_leaves_of("torch", to.Muon(lr=LR, ns_bfloat16=True)),
-        {"torch": torch_muon},
-        targets=level,
-        tolerance=0.1,
-    )
 
 
 def tables(options: Options) -> Iterator[Table]:
@@ -388,5 +300,11 @@ def tables(options: Options) -> Iterator[Table]:
             targets={} if FUSED in rule.peers else targets,
             floor_targets=dict.fromkeys(LARGE, 0.9),
         ).table(options, STANDARD)
-    for race in matrix_races():
-        yield race.table(options, race.targets)
+    for library in LIBRARIES:
+        yield Race(
+            f"Adafactor, {library} leaves",
+            on_leaves_of(library, to.Adafactor(lr=LR)),
+            in_torch(torch.optim.Adafactor) | {"Optax": optax_adafactor},
+            targets=dict.fromkeys(STANDARD, 2.0),
+            tolerance=0.01,  # torch's float32 norm of 39M elements is off by 0.3%.
+        ).table(options, STANDARD)
