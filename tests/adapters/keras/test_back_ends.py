@@ -30,4 +30,4 @@ def test_an_older_keras_gets_one_clear_message(tmp_path):
     (tmp_path / "keras.py").write_text("__version__ = '3.9.2'")
     script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import typedopt.adapters.keras"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "needs Keras 3.12 or later, but found 3.9.2" in done.stderr.splitlines()[-1]
+    assert "needs Keras 3.12 or later, not 3.9.2" in done.stderr.splitlines()[-1]

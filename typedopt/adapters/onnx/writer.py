@@ -7,19 +7,11 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from typedopt.adapters.onnx.symbols import Symbol
+from typedopt.adapters.requirements import require
 
-try:
-    import onnx
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "export_step needs the onnx package; run: pip install onnx", name=error.name
-    ) from error
+require("onnx", "onnx", (1, 19))  # Before that, it had a bfloat16 of its own.
 
-if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 19):  # It had a bfloat16 of its own.
-    raise ImportError(
-        f"export_step needs onnx 1.19 or later, not {onnx.__version__}; run: pip install -U onnx",
-        name="onnx",
-    )
+import onnx  # noqa: E402
 
 OPSET = 18
 
