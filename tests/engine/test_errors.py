@@ -194,3 +194,15 @@ def test_a_bad_value_from_a_schedule(value):
 def test_bad_groups(groups, message):
     with pytest.raises(to.TreeError, match=message):
         to.MultiOptimizer(groups).init(tree())
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (to.AdamW, "^AdamW has no 'betas'; give it beta1 and beta2$"),
+        (to.SGD, "^SGD has no 'betas'$"),
+    ],
+)
+def test_torchs_betas_are_told_their_names(kind, message):
+    with pytest.raises(TypeError, match=message):
+        kind(betas=(0.9, 0.99))
