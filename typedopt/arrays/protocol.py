@@ -53,7 +53,7 @@ class Spread(Protocol):
         """Return an array like another, given this process's part."""
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen(slots=False, cache_hash=True)
 class Layout:
     """Everything about an array but its address and its values.
 

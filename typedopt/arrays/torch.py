@@ -77,6 +77,21 @@ def _in_buffer(tensor: Array) -> int:
     return (_buffers.setdefault(tensor.data_ptr() - offset, len(_buffers) + 1) << 40) + offset
 
 
+@functools.lru_cache(maxsize=4096)  # Like leaves then share all that is worked out from a layout.
+def _layout(
+    library: Library,
+    kind: type,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    steps: tuple[int, ...],
+    raw: bool,
+) -> Layout:
+    name, size = str(dtype).removeprefix("torch."), dtype.itemsize
+    strides = tuple([step * size for step in steps])
+    return Layout(library, kind, tuple(shape), strides, name, size, True, str(device), raw)
+
+
 class Torch(Library):
     """`torch.Tensor`. A step is never recorded by autograd."""
 
@@ -134,13 +149,12 @@ class Torch(Library):
         return locate
 
     def describe(self, array: Array) -> Layout:
-        dtype, size = str(array.dtype).removeprefix("torch."), array.element_size()
-        shape, device = tuple(array.shape), str(array.device)
-        if array.layout is not torch.strided:
-            dtype = f"{array.layout} {dtype}"
-            return Layout(self, type(array), shape, (0,) * len(shape), dtype, size, raw=False)
-        strides = tuple([stride * size for stride in array.stride()])
-        return Layout(self, type(array), shape, strides, dtype, size, True, device, _is_raw(array))
+        if array.layout is torch.strided:
+            kind: Array = type(array)
+            return _layout(self, kind, *_HEADER(array), array.stride(), _is_raw(array))
+        shape, size = tuple(array.shape), array.element_size()
+        dtype = f"{array.layout} {str(array.dtype).removeprefix('torch.')}"
+        return Layout(self, type(array), shape, (0,) * len(shape), dtype, size, raw=False)
 
     def address(self, array: Array) -> int:
         if not _is_raw(array):
@@ -156,6 +170,8 @@ class Torch(Library):
         return Header(_exporter(), dtype, where, layout.itemsize)
 
     def full(self, like: Array, shape: tuple[int, ...], dtype: str, value: complex) -> Array:
+        if value == 0 and like.shape == shape and dtype != "float64":  # Most slots, twice as fast.
+            return torch.zeros_like(like, dtype=dtype_named(dtype))
         return self._empty(like, shape, dtype).fill_(value)
 
     def _empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:

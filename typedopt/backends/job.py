@@ -64,6 +64,7 @@ class Job:
         fresh: Whether those values go to new arrays or overwrite the old ones.
         optional: The arrays, beside gradients, that are None in a call that will not read them.
         divisions: For the arrays that other processes have too, who holds what.
+        lenient: Whether arrays that a call does not touch may go unchecked.
     """
 
     tasks: Sequence[Task]
@@ -72,6 +73,7 @@ class Job:
     fresh: bool
     optional: frozenset[int] = frozenset()
     divisions: Mapping[int, Division] = attrs.Factory(dict)
+    lenient: bool = False
 
     def variants(self) -> tuple[Variant, ...]:
         """List the distinct variants."""

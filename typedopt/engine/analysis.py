@@ -13,6 +13,7 @@ from typedopt.arrays import NUMPY, Array, Layout
 from typedopt.arrays.protocol import Spread
 from typedopt.arrays.symbolic import tracing
 from typedopt.backends.job import Job, Place, Task
+from typedopt.engine.listing import Listed, as_tree
 from typedopt.errors import TreeError
 from typedopt.graph import rows
 from typedopt.graph.node import Node
@@ -73,6 +74,7 @@ class Analysis:
     def __init__(
         self, stack: Stack[Layer], mode: Mode, grads: object, state: object, params: object
     ) -> None:
+        self._lenient, grads = isinstance(grads, Listed), as_tree(grads, params)
         grads, inputs = (
             grads if isinstance(grads, WithTrees) else (grads, [None] * len(stack.trees))
         )
@@ -230,7 +232,9 @@ class Analysis:
         divisions = {spread: spread.division for spread in set(spreads.values())}
         divided = {i: found for i, spread in spreads.items() if (found := divisions[spread])}
         fresh = self.mode is not Mode.INPLACE
-        return Job(tasks, self._layouts, self._outputs, fresh, divisions=divided)
+        return Job(
+            tasks, self._layouts, self._outputs, fresh, divisions=divided, lenient=self._lenient
+        )
 
     def _task(
         self, tracer: Tracer, leaf: int, param: int, gradient: Layout, places: dict[Buffer, Place]

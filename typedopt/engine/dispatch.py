@@ -11,6 +11,7 @@ from typedopt.backends.job import Job, Runner
 from typedopt.engine import portions, racks, transfers
 from typedopt.engine.analysis import Analysis, Mode
 from typedopt.engine.choice import fastest
+from typedopt.engine.listing import as_tree
 from typedopt.engine.plan import write_plan
 from typedopt.engine.racks import MAX_PLANS, Rack, hand_on
 from typedopt.engine.racks import forget as forget_plans
@@ -85,7 +86,9 @@ class Engine:
         try:
             analysis = Analysis(stack, mode, grads, state, params)
         except TreeError:
-            if not (transfer := transfers.needed(stack, mode, grads, state, params)):
+            if not (
+                transfer := transfers.needed(stack, mode, as_tree(grads, params), state, params)
+            ):
                 raise
             result, rack = self._search(mode, (*transfer.arguments, stack, values))
             return transfer.back(result), rack

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias, cast
 
@@ -14,7 +16,9 @@ from typedopt.arrays.rows import Rows
 from typedopt.backends import cuda, foreach
 from typedopt.backends.job import Job, Runner
 from typedopt.engine.analysis import Analysis, Mode, Source, Tree
+from typedopt.engine.listing import Listed, Listing
 from typedopt.errors import HyperparameterError, TreeError
+from typedopt.graph import resting
 from typedopt.graph.storage import widened
 from typedopt.spec.grad import Grad, is_inert
 from typedopt.spec.inputs import WithTrees, check
@@ -37,30 +41,12 @@ def used_values(job: Job) -> frozenset[object]:
 
 def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) -> Plan:
     """Generate the plan for a call. It keeps no reference to the call's arrays."""
-    job, inventory, template = analysis.job, analysis.inventory, analysis.template
+    job, template = analysis.job, analysis.template
     script = Script("grads", "state", "params", "stack", "values")
-    names = {
-        Tree.PARAMETER: script.unpack("params", inventory.flat.structure, inventory.tree),
-        Tree.STATE: script.unpack("state", template.flat.structure, state, hollow=True),
-    }
-    if isinstance(grads, WithTrees):
-        script.require_type("grads", WithTrees)
-        trees = script.variables(len(grads.trees))
-        script.check(f"grads, [{', '.join(trees)}] = grads")
-        names[Tree.INPUT] = [
-            leaf
-            for name, tree in zip(trees, grads.trees, strict=True)
-            for leaf in _unpack_input(script, analysis, name, tree)
-        ]
-        grads = grads.grads
-    if isinstance(grads, Grad):
-        script.require_type("grads", Grad)
-        script.check("tree = grads.tree")
-        names[Tree.GRADIENT] = script.unpack(
-            "tree", inventory.flat.structure, grads.tree, optional=True
-        )
-        for leaf, default in analysis.defaults().items():
-            script.require(f"{names[Tree.GRADIENT][leaf]} is not {script.constant(default)}")
+    if isinstance(grads, Listed):
+        names = _take_listed(script, grads.listing)
+    else:
+        names = _unpack(script, analysis, grads, state)
     _guard_the_rest(script, analysis, names)
 
     clocks = [names[Tree.STATE][clock_of(each).position] for each in state_layers(template.state)]
@@ -86,7 +72,8 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
         for index, source in analysis.sources.items()
     ]
     labels = {index: analysis.label(source) for index, source in analysis.sources.items()}
-    script.run(f"try: results = {script.constant(run)}((values, {', '.join(inputs)}))")
+    script.run(f"arrays = (values, {script.listed(inputs)})")
+    script.run(f"try: results = {script.constant(run)}(arrays)")
     script.run(f"except {script.constant(SharedMemoryError)} as error:")
     script.run(f" raise {script.constant(sharing_error)}(")
     script.run(f"  *map({script.constant(labels)}.get, error.arrays)) from None")
@@ -97,6 +84,49 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
     else:
         _return_trees(script, analysis, names, state)
     return script.compiled()
+
+
+def _take_listed(script: Script, listing: Listing) -> dict[Tree, list[str]]:
+    """Name the leaves of a call that has listed them."""
+    script.require_type("grads", Listed)
+    script.check("form, slots, leaves = grads.listing")
+    script.require(f"form == {script.constant(listing.form)}")
+    slots = iter(script.row("slots", len(listing.slots)))
+    return {
+        Tree.PARAMETER: script.row("leaves", len(listing.params)),
+        Tree.STATE: [next(slots) if is_there else UNSEEN for is_there in listing.form.filled],
+        Tree.GRADIENT: script.row("grads.grads", len(listing.params)),
+    }
+
+
+def _unpack(
+    script: Script, analysis: Analysis, grads: object, state: object
+) -> dict[Tree, list[str]]:
+    """Check the structure of a call's trees, and name their leaves."""
+    inventory, template = analysis.inventory, analysis.template
+    names = {
+        Tree.PARAMETER: script.unpack("params", inventory.flat.structure, inventory.tree),
+        Tree.STATE: script.unpack("state", template.flat.structure, state, hollow=True),
+    }
+    if isinstance(grads, WithTrees):
+        script.require_type("grads", WithTrees)
+        trees = script.variables(len(grads.trees))
+        script.check(f"grads, [{', '.join(trees)}] = grads")
+        names[Tree.INPUT] = [
+            leaf
+            for name, tree in zip(trees, grads.trees, strict=True)
+            for leaf in _unpack_input(script, analysis, name, tree)
+        ]
+        grads = grads.grads
+    if isinstance(grads, Grad):
+        script.require_type("grads", Grad)
+        script.check("tree = grads.tree")
+        names[Tree.GRADIENT] = script.unpack(
+            "tree", inventory.flat.structure, grads.tree, optional=True
+        )
+        for leaf, default in analysis.defaults().items():
+            script.require(f"{names[Tree.GRADIENT][leaf]} is not {script.constant(default)}")
+    return names
 
 
 def _unpack_input(script: Script, analysis: Analysis, name: str, given: object) -> list[str]:
@@ -119,15 +149,42 @@ def _refuse_weight() -> NoReturn:
 def _report_writes(
     script: Script, analysis: Analysis, inputs: dict[int, str], names: dict[Tree, list[str]]
 ) -> None:
-    written: dict[Library, list[str]] = {}
+    written: dict[Library, list[int]] = {}
     for index in analysis.job.outputs:
-        source = analysis.sources[index]
-        whole = [names[source.tree][source.position]] if source in analysis.spreads else []
-        library = analysis.job.layouts[index].library
-        written.setdefault(library, []).extend([inputs[index], *whole])
-    for library, arrays in written.items():
-        if observer := library.observer():
-            script.run(f"{script.constant(observer)}(({', '.join(arrays)},))")
+        written.setdefault(analysis.job.layouts[index].library, []).append(index)
+    leaves = len(names[Tree.PARAMETER])
+    owners = _written_with_gradient(analysis) if analysis.job.lenient else {}
+    for library, indices in written.items():
+        if not (observer := library.observer()):
+            continue
+        sources = filter(analysis.spreads.get, map(analysis.sources.__getitem__, indices))
+        wholes = [names[source.tree][source.position] for source in sources]
+        report = f"({script.listed([*map(inputs.__getitem__, indices), *wholes])})"
+        if owners and not wholes:
+            by_leaf = collections.defaultdict[int | None, list[int]](list)
+            for index in indices:
+                by_leaf[owners.get(index)].append(index)
+            some = functools.partial(_some, by_leaf[None], [by_leaf[n] for n in range(leaves)])
+            report += f" if len(grads.present) == {leaves}"
+            report += f" else {script.constant(some)}(grads.present, arrays)"
+        script.run(f"{script.constant(observer)}({report})")
+
+
+def _written_with_gradient(analysis: Analysis) -> dict[int, int]:
+    """Return the leaf of each array that changes only if that leaf has a gradient."""
+    unchanged = {variant: resting.unchanged(variant) for variant in analysis.job.variants()}
+    return {
+        task.places[buffer].array: analysis.sources[task.grad].position
+        for task in analysis.job.tasks
+        for buffer in unchanged[task.variant]
+        if task.grad is not None and task.places[buffer].entry is None
+    }
+
+
+def _some(
+    always: list[int], by_leaf: list[list[int]], present: list[int], arrays: tuple[Array, ...]
+) -> list[Array]:
+    return [arrays[i] for i in itertools.chain(always, *map(by_leaf.__getitem__, present))]
 
 
 def _guard_the_rest(script: Script, analysis: Analysis, names: dict[Tree, list[str]]) -> None:
@@ -159,7 +216,8 @@ def _input(script: Script, analysis: Analysis, name: str, source: Source, layout
         script.require(f"{name} is not False")
     if isinstance(value, RowsLeaf):
         check = functools.partial(_rows, layout)
-        script.check(f"{name} = {script.constant(check)}({name})")
+        given, [name] = name, script.variables(1)
+        script.check(f"{name} = {script.constant(check)}({given})")
         script.require(f"{name} is not None")
     elif library and library.is_number:
         script.require_type(name, type(value))
@@ -188,9 +246,7 @@ def _rows(layout: Layout, leaf: object) -> Rows | None:
 def _return_trees(
     script: Script, analysis: Analysis, names: dict[Tree, list[str]], state: object
 ) -> None:
-    results = script.variables(len(analysis.job.outputs))
-    script.run(f"[{', '.join(results)}] = results")
-    new = {analysis.sources[i]: name for i, name in zip(analysis.job.outputs, results, strict=True)}
+    new = {analysis.sources[i]: f"results[{n}]" for n, i in enumerate(analysis.job.outputs)}
     for source in new.keys() & analysis.spreads.keys():
         wrap = script.constant(analysis.spreads[source].wrap)
         new[source] = f"{wrap}({new[source]}, {names[source.tree][source.position]})"

@@ -49,6 +49,7 @@ class Script:
         self._constants: dict[int, tuple[str, object]] = {}
         self._getters: dict[object, object] = {}
         self._variables = 0
+        self._rows: dict[str, int] = {}  # Their lengths.
         # The variable of each child, or for one that is passed over the number of its leaves.
         self._children: dict[str, list[str | int]] = {}
 
@@ -60,6 +61,29 @@ class Script:
         """Make up some names."""
         self._variables += count
         return [f"v{number}" for number in range(self._variables - count, self._variables)]
+
+    def row(self, name: str, count: int) -> list[str]:
+        """Name the items of a sequence."""
+        self._rows[name] = count
+        return [f"{name}[{number}]" for number in range(count)]
+
+    def listed(self, expressions: Iterable[str]) -> str:
+        """Write out the items of a tuple or a list, with neighbours in a row as one slice."""
+
+        def run_of(item: tuple[int, str]) -> tuple[str, int]:
+            row, _, number = item[1].partition("[")
+            return (row, int(number[:-1]) - item[0]) if row in self._rows else ("", item[0])
+
+        text: list[str] = []
+        for (row, shift), run in itertools.groupby(enumerate(expressions), run_of):
+            at, items = zip(*run, strict=True)
+            if len(items) <= _FEW:
+                text += items
+            elif len(items) == self._rows[row]:
+                text.append(f"*{row}")
+            else:
+                text.append(f"*{row}[{at[0] + shift}:{at[-1] + shift + 1}]")
+        return "".join(f"{item}, " for item in text)
 
     def check(self, statement: str) -> None:
         """Add a statement among the checks."""
@@ -107,14 +131,17 @@ class Script:
         if sum(map(bool, unseen)) <= _FEW:
             unseen = [0] * len(keys)
         seen = tuple(key for key, count in zip(keys, unseen, strict=True) if not count)
-        variables = self.variables(len(seen))
+        # A frame with thousands of variables has its memory mapped anew for each call.
+        row = self.variables(1)[0] if len(seen) > _FEW and not any(children) else None
+        variables = self.row(row, len(seen)) if row else self.variables(len(seen))
         # A list's own getter gives all of its items.
         fetched = (dict, seen) if any(unseen) else (kind, keys)
         get = self.constant(self._getters.setdefault(fetched, walking.getter(*fetched)))
         fits = f"type({name}) is {self.constant(kind)}{self._keys_test(name, kind, keys)}"
-        self.check(f"if {fits}: [{', '.join(variables)}] = {get}({name})")
+        self.check(f"if {fits}: {row or f'[{self.listed(variables)}]'} = {get}({name})")
         if optional:  # One plan serves whichever branches a call leaves out.
-            self.check(f"elif {name} is None: {' = '.join([*variables, 'None'])}")
+            nones = [row, self.constant((None,) * len(seen))] if row else [*variables, "None"]
+            self.check(f"elif {name} is None: {' = '.join(nones)}")
         self.check("else: return None")
         names = iter(variables)
         self._children[name] = [count or next(names) for count in unseen]
@@ -150,7 +177,7 @@ class Script:
             else:
                 keys.append(key)
                 items.append(self._pack(each, below, value, leaves))
-        listed = "".join(f"{item}, " for item in items)
+        listed = self.listed(items)
         if type(tree) is dict:  # Starting from the old one keeps its order.
             pairs = zip(map(self.constant, keys), items, strict=True)
             expression = f"{{**{name}, {', '.join(f'{key}: {item}' for key, item in pairs)}}}"

@@ -40,12 +40,17 @@ def test_every_optimizer_equals_the_core_through_a_resume(stack):
     second = TorchOptimizer(resumed.named_parameters(), stack)
     second.load_state_dict(through_a_file(optimizer.state_dict()))
     resumed.load_state_dict(first.state_dict())
-    train(resumed, second, range(3, 8))
+    train(resumed, second, range(3, 5))
+    second.zero_grad()
+    loss_of(resumed, 5).backward(inputs=[resumed[2].weight])
+    second.step()
+    train(resumed, second, range(6, 8))
 
     params = dict(core.named_parameters())
     state = stack.init(params)
     for number in range(8):
         grads = torch.autograd.grad(loss_of(core, number), list(params.values()))
+        grads = [None, None, grads[2], None] if number == 5 else grads
         stack.update_inplace(to.Grad(dict(zip(params, grads, strict=True))), state, params)
     assert_same(resumed, core)
     with second.eval_params():

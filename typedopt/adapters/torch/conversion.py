@@ -160,9 +160,8 @@ def converted(existing: torch.optim.Optimizer) -> tuple[to.Optimizer, list[Group
     return stacks[0], groups, _entries(recipe, stacks[0], states)
 
 
-def is_torchs(groups: Sequence[Group], entries: Sequence[Entry]) -> bool:
-    """Tell whether saved groups and entries are those of another optimizer than this library's."""
-    keys = {key for entry in entries if isinstance(entry, Mapping) for key in entry}
+def is_torchs(groups: Sequence[Group], keys: Collection[str]) -> bool:
+    """Tell whether saved groups, and the keys of their entries, are another optimizer's."""
     if FORMAT in keys or any(map(is_slot, keys)):
         return False
     signs = {"foreach", "adjust_lr_fn"}

@@ -15,15 +15,13 @@ from torch.nn.parameter import is_lazy
 from typedopt import trees
 from typedopt.adapters.torch import capture, private, sharding, subclasses
 from typedopt.adapters.torch.entries import (
-    FORMAT,
     PREVIEW,
     RUNNING,
-    STARTED,
-    VERSION,
-    WAITING,
     Assembled,
     Entry,
     assemble,
+    foreign_part,
+    headed,
     is_started,
     is_waiting,
 )
@@ -34,7 +32,7 @@ from typedopt.adapters.torch.replicas import Replicas, replicas_of
 from typedopt.adapters.torch.roles import with_roles
 from typedopt.adapters.torch.routes import Group, Routes
 from typedopt.adapters.torch.scales import Scales
-from typedopt.adapters.torch.shelf import Shelf
+from typedopt.adapters.torch.shelf import Shelf, Stock
 from typedopt.adapters.torch.weights import Weights
 from typedopt.api.report import Subject
 from typedopt.api.restarting import restart
@@ -43,6 +41,7 @@ from typedopt.arrays.torch import inference_mode, shared_tensor
 from typedopt.backends import interrupts
 from typedopt.engine.analysis import Mode
 from typedopt.engine.dispatch import Engine
+from typedopt.engine.listing import Listed, Listing
 from typedopt.errors import HyperparameterError, RuleError, TreeError
 from typedopt.spec.grad import Grad
 from typedopt.spec.inventory import survey
@@ -114,6 +113,7 @@ class Driver:
         self.engine = Engine(routes.optimizer)
         self._replicas: Replicas | None = None
         self.backward: Any = None
+        self._listing: Listing | None = None  # Unless some leaves are found anew for each step.
         self._opaque: list[str] = []
         self._kinds: list[object] = []
         self._irregular = False  # Whether any gradient has been sparse or opaque.
@@ -182,21 +182,24 @@ class Driver:
 
     def _run(self, weight: float | None, inputs: Inputs) -> None:
         params, sentry = self.params, self.weights.sentry
-        grads = map(_GRAD, params.values())
-        tree = dict(zip(params, map(readable, grads) if self._irregular else grads))  # noqa: B905
-        if self.buffers or self._opaque:
-            params = self.leaves()
-            tree |= dict.fromkeys(self.buffers)
-        given: tuple[Any, Any] = Grad(tree), weight
+        grads: object
+        if self._listing and not (inputs or self._irregular):
+            grads = listed = Listed(self._listing, [param.grad for param in self._listing.params])
+            wrote_all = len(listed.present) == len(params)
+        else:
+            found = map(_GRAD, params.values())
+            tree = dict(zip(params, map(readable, found) if self._irregular else found))  # noqa: B905
+            grads, params, wrote_all = Grad(tree | dict.fromkeys(self.buffers)), self.leaves(), True
+        numbers: Any = weight
         if inputs:
-            given = self.engine.stack.bundled(*given, inputs(params))
+            grads, numbers = self.engine.stack.bundled(grads, weight, inputs(params))
         if sentry:
             sentry.before_step()
         try:
             if self._opaque:
-                self._run_on_copies(given[0], params, given[1])
+                self._run_on_copies(grads, params, numbers)
             else:
-                self.engine.run(_INPLACE, given[0], self.state, params, given[1])
+                self.engine.run(_INPLACE, grads, self.state, params, numbers)
         except RuleError as error:
             if not self.checked or not (labels := self.checked.stack.differences()):
                 raise
@@ -205,7 +208,7 @@ class Driver:
                 f"that serves the whole step ({error})"
             ) from error
         if sentry:
-            sentry.after_step()
+            sentry.after_step(wrote_all=wrote_all)
 
     def _run_on_copies(self, grads: object, leaves: dict[str, torch.Tensor], weight: Any) -> None:
         with interrupts.deferred():
@@ -222,11 +225,7 @@ class Driver:
             self.rebuild(groups, stepping=True)
             return
         with interrupts.deferred():
-            for name in names:
-                param = self.idle.pop(name)
-                shown = {FORMAT: VERSION, STARTED: RUNNING} | assembled.entries[name]
-                self.shelf.show(param, shown, self.shelf.entries[param])
-            self.shelf.settle()
+            self.shelf.welcome({name: self.idle.pop(name) for name in names}, assembled)
 
     def _start_again(self, groups: Sequence[Group], loaded: set[torch.Tensor]) -> None:
         """Have the state forget what it remembers of weights that have been replaced."""
@@ -279,10 +278,14 @@ class Driver:
         states = list(state_layers(self.state)) if self.state and self.started else []
         return float(setting.value(states[setting.layer].step if states else 0))
 
-    def refresh(self, groups: Sequence[Group]) -> None:
-        """Bring the state and the entries up to date, without a step."""
+    def refresh(self, groups: Sequence[Group], *, moving: bool = True) -> None:
+        """Bring the state and the entries up to date, without a step.
+
+        Unless it is `moving`, the state may stay on a device or in a dtype that the model has left.
+        """
         self.shelf.mend()
-        if not (self.started and self._is_current(groups) and self._kinds == self._kinds_now()):
+        is_current = self.started and self._is_current(groups)
+        if not is_current or ((moving or self.buffers) and self._kinds != self._kinds_now()):
             self.rebuild(groups, stepping=False)
 
     def invalidate(self) -> None:
@@ -309,7 +312,8 @@ class Driver:
         self.checked = None
         self.shelf.mend()
         checked = self.check(groups)
-        entries = {n: self.shelf.entries.get(param, {}) for n, param in checked.params.items()}
+        kept = self.shelf.entries
+        entries = {n: kept.get(param, {}) for n, param in checked.params.items()} if kept else {}
         if not any(is_started(entry, name) for name, entry in entries.items()):
             with interrupts.deferred():
                 self._forget(checked)  # Its memory is needed for the new state.
@@ -317,8 +321,8 @@ class Driver:
         self.adopt(checked, entries, self.buffer_entries, stepping=stepping)
 
     def _forget(self, checked: CheckedGroups) -> None:
-        self.shelf.forget({param for param in checked.params.values() if not is_lazy(param)})
-        self.assembled = self.state = self.checked = None
+        self.shelf.forget(checked.params.values())
+        self.assembled = self.state = self.checked = self._listing = None
         self.params, self.buffers, self.started = {}, {}, False
         self.idle = dict(checked.params)
 
@@ -345,7 +349,7 @@ class Driver:
         followed = self.members.buffers(checked, self.model.buffers) if params else {}
         buffers = {leaf: self.model.buffers[name] for leaf, name in followed.items()}
         shown = {} if loading else self.shelf.shown
-        ours = {name: shown[param] for name, param in params.items() if param in shown}
+        ours = {name: shown[param] for name, param in params.items() if shown and param in shown}
         for leaf, name in followed.items():
             if is_started(entry := buffer_entries.get(name, {}), name):
                 entries[leaf] = entry
@@ -364,12 +368,12 @@ class Driver:
                     copy=loading,
                     drop=drop,
                 )
-            checked.refuse_ignored_by_leaves(new.entries)
+            checked.refuse_ignored_by_leaves(new.places)
         parallel = self._parallel
         if started and not (parallel and parallel()):
             parallel = sharding.accumulating_parallel(checked)
         self.weights.follow(params.values() if new else (), remembers=bool(new and new.remembers))
-        given = {name: dict(entry) for name, entry in given.items()}
+        foreign = {} if loading else {name: foreign_part(entry) for name, entry in given.items()}
         # The entries of a lazy module wait for it to get its shapes.
         unshaped = {
             name: copy.deepcopy(entry)
@@ -378,23 +382,22 @@ class Driver:
         }
         with interrupts.deferred(), inference_mode(enabled=False):
             if loading:
-                self.shelf.entries.clear()
+                self.shelf.clear()
             self._forget(checked)
             self.buffer_entries = unshaped
             for name in lazy.intersection(given) if loading else ():
                 self.shelf.entries[checked.params[name]] = copy.deepcopy(given[name])
             if new:
-                self.shelf.take_views(new, ours)
-                for name, slots in new.entries.items():
-                    status = WAITING if started else PREVIEW
-                    status = RUNNING if name in trained or (started and name in buffers) else status
-                    entry = {FORMAT: VERSION, STARTED: status} | slots
-                    if name in buffers:
-                        self.buffer_entries[followed[name]] = entry
-                    elif name not in spare:
-                        self.shelf.show(params[name], entry, given.get(name, {}))
-                self._install(checked, new, params, buffers)
                 self.idle = {n: param for n, param in checked.params.items() if n not in trained}
+                stock = Stock(new, params, self.idle, spare, started, foreign)
+                if foreign or buffers or self.shelf.exposed:
+                    self.shelf.unpack(stock, ours)
+                else:
+                    self.shelf.deliver(stock)
+                for leaf, name in followed.items():
+                    status = RUNNING if started else PREVIEW
+                    self.buffer_entries[name] = headed(new.entries[leaf], status)
+                self._install(checked, new, params, buffers)
                 self._opaque = [name for name in params if leaves[name] is not params[name]]
                 self._irregular |= bool(self._opaque)
                 self._parallel, self.started = parallel, started
@@ -415,4 +418,5 @@ class Driver:
         grads = map(_GRAD, params.values())
         self._irregular |= any(g is not None and g.layout is not torch.strided for g in grads)
         self.assembled, self.state, self.params, self.buffers = new, new.state, params, buffers
+        self._listing = None if buffers else new.listing
         self._kinds, self.checked = self._kinds_now(), checked

@@ -6,31 +6,33 @@ others, since torch's sharding and checkpoints move entries around one by one.
 
 from __future__ import annotations
 
+import collections
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import nn
 
-from typedopt.adapters.torch.groups import CheckedGroups, chooses_by_name
-from typedopt.adapters.torch.roles import role_entries, with_roles
+from typedopt.adapters.torch.blueprints import Blueprint, blueprint_for
+from typedopt.adapters.torch.groups import CheckedGroups
 from typedopt.arrays import Array, describe
 from typedopt.arrays.torch import shared_tensor
 from typedopt.checkpoint.arrays import require_same
-from typedopt.checkpoint.keys import NEW_IN_FORMAT_2, Stored, stored_keys
+from typedopt.checkpoint.keys import NEW_IN_FORMAT_2, Stored
 from typedopt.checkpoint.rewrapping import carried_keys
 from typedopt.checkpoint.roles import ROLE
+from typedopt.engine.listing import Listing
 from typedopt.errors import CheckpointError
 from typedopt.graph.node import Scope
-from typedopt.spec.inventory import Inventory, summary, survey
-from typedopt.spec.layers import layers
+from typedopt.spec.inventory import summary
 from typedopt.spec.roles import Role
 from typedopt.spec.slots import Slot
 from typedopt.spec.state import AnyState
-from typedopt.tracer.template import Template, home_of, initial_array, template_for
+from typedopt.stubs import memo
+from typedopt.tracer.template import initial_array
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -41,6 +43,8 @@ STARTED = "_started"
 PREVIEW, RUNNING, WAITING = range(3)
 NOTE = "_weights:"  # It starts the keys that a state dict adds about the model.
 
+MAPPINGS = (dict, Mapping)  # The first is the quicker test.
+_STEP = Scope.STEP
 _RESIDUAL = "/_residual"
 # Whoever writes these expects the step to read them, as torch's would.
 _TORCH_SLOTS = frozenset({"momentum_buffer", "exp_avg", "exp_avg_sq", "square_avg", "acc_delta"})
@@ -71,11 +75,16 @@ def foreign_part(entry: Entry) -> Entry:
     return {key: entry[key] for key in _foreign_keys(tuple(entry))}
 
 
+def headed(slots: Entry, status: int) -> Entry:
+    """Return a leaf's whole entry."""
+    return {FORMAT: VERSION, STARTED: status} | slots
+
+
 def is_started(entry: object, name: str) -> bool:
     """Tell whether an entry holds state. Raise if it is not one that this module can read."""
     if not entry:
         return False
-    if not isinstance(entry, Mapping):
+    if not isinstance(entry, MAPPINGS):
         raise CheckpointError(f"the state of parameter {name!r} is {summary(entry)}, not a dict")
     for key in _TORCH_SLOTS.intersection(entry):
         raise CheckpointError(
@@ -104,53 +113,35 @@ def layer_kinds(keys: Collection[str]) -> list[str]:
     return [kind for kind in deepest.split(".") if kind and not kind.isdecimal()]
 
 
-class Assembled(NamedTuple):
+class Assembled:
     """A state, and entries that share its memory.
 
     Attributes:
         state: The state.
-        entries: Each leaf's slots, by its name.
-        places: What each of their keys stands for.
+        listing: Its leaves, and those that it is for.
+        places: What each key of each leaf's entry stands for.
         remembers: Whether any slot holds something of the weights.
     """
 
-    state: AnyState
-    entries: dict[str, Entry]
-    places: dict[str, dict[str, Stored]]
-    remembers: bool
+    def __init__(self, blueprint: Blueprint, arrays: list[Array], leaves: list[Array]) -> None:
+        self.state: AnyState = blueprint.template.filled(arrays)
+        slots = tuple([array for array in arrays if array is not None])
+        self.listing = Listing(blueprint.form, slots, tuple(leaves))
+        self.places, self.remembers = blueprint.places, blueprint.remembers
+        self._arrays, self._roles = arrays, blueprint.roles
 
-
-def _places(
-    checked: CheckedGroups, template: Template, inventory: Inventory
-) -> dict[str, dict[str, Stored]]:
-    """Return each key of each leaf's entry, and what that stands for."""
-    stack = checked.stack.optimizer
-    found = [
-        (key.split("/", 2), place) for key, place in stored_keys(stack, template, inventory).items()
-    ]
-    members: dict[str, list[str]] = {}
-    for (layer, field, *leaf), _ in found:
-        members.setdefault(layer, []).extend(leaf if field == "_count" else ())
-    # A parameter has one route, so optimizers side by side need no numbers. If it passes through
-    # several of one class, all but the last have theirs.
-    routers = "|".join(type(each).__name__ for each in layers(stack) if chooses_by_name(each))
-    short = {layer: re.sub(r"[.][0-9]+[.]", ".", layer) for layer in members}
-    last = {(short[layer], name): layer for layer, names in members.items() for name in names}
-    places: dict[str, dict[str, Stored]] = {name: {} for name in inventory.flat.names}
-    for (layer, field, *leaf), place in found:
-        key = f"{short[layer]}/{field}"
-        for name in leaf or members[layer]:
-            if last[short[layer], name] == layer:
-                places[name][key] = place
-            else:
-                numbered = re.sub(rf"\b({routers or '/'})[.][0-9]+[.]", r"\1.", layer)
-                places[name][f"{numbered}/{field}"] = place
-    return places
+    @memo.cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Each leaf's slots, by its name."""
+        views = _views(self.places, self._arrays)
+        for name, key, role in self._roles:
+            views[name][key] = role
+        return views
 
 
 @functools.lru_cache(maxsize=256)
 def _sources(
-    keys: tuple[object, ...], wanted: tuple[str, ...], *, partly: bool, first: bool, drop: bool
+    keys: tuple[object, ...], wanted: tuple[str, ...], partly: bool, first: bool, drop: bool
 ) -> dict[str, str]:
     """Return the key of an entry from which each wanted one takes its value.
 
@@ -206,59 +197,51 @@ def assemble(
         copy: Whether to copy even the tensors that could serve as they are.
         drop: Whether to leave out slots that the stack has no place for.
     """
-    inventory = survey(leaves)
-    inventory.refuse_sharing()
-    kinds = [type(layer).__name__ for layer in layers(checked.stack.optimizer)]
-
-    def has_slot(layer: int, field: str) -> bool:
-        mine = (entry for name, entry in entries.items() if layer in checked.routes[name].numbers)
-        keys = {key for entry in mine for key in entry}
-        return any(str(key).endswith(f"{kinds[layer]}/{field}") for key in keys)
-
-    inventory = with_roles(inventory, checked.stack.optimizer, entries, roles)
-    template = template_for(checked.stack, inventory, has_slot)
-    places = _places(checked, template, inventory)
-    slots = template.flat.leaves
+    blueprint, inventory = blueprint_for(checked, leaves, entries, roles)
+    slots = blueprint.template.flat.leaves
     arrays: list[Array] = [None] * len(slots)
-    numbers: dict[int, dict[int | None, float]] = {}
-    for name, entry in sorted(entries.items(), key=lambda item: item[0] not in ours):
-        wanted, waiting = places[name], is_waiting(entry)
-        former = before.places.get(name, {}) if before else {}
+    numbers = collections.defaultdict[int, dict[int | None, float]](dict)
+    read: dict[Hashable, object] = {}  # Entries mostly have one tensor for what they share.
+    for name in sorted(entries, key=ours.__contains__, reverse=True):
+        entry, wanted, like = entries[name], blueprint.places[name], leaves[name]
         partly = name in ours and ours[name].keys() <= entry.keys()
         try:
-            sources = _sources(
-                tuple(entry), tuple(wanted), partly=partly, first=entry.get(FORMAT) == 1, drop=drop
-            )
+            sources = _sources(tuple(entry), tuple(wanted), partly, entry.get(FORMAT) == 1, drop)
         except ValueError as error:
             raise CheckpointError(f"for parameter {name!r}, {error}") from None
+        waiting = is_waiting(entry)
         for key, source in sources.items():
-            slot, index = wanted[key]
-            label = f"{source!r} of parameter {name!r}"
-            value = _checked(entry[source], slot, index, label)
-            if slot.scope is Scope.STEP:
-                number = value.item()
-                first = numbers.setdefault(slot.position, {}).setdefault(index, number)
-                if repr(first) != repr(number) and (name in ours or not ours):
+            (slot, index), value = wanted[key], entry[source]
+            if slot.scope is _STEP and value is read.get((slot.position, index), read):
+                continue
+            _check(value, slot, index, source, name)
+            if slot.scope is _STEP:
+                read[slot.position, index], number = value, value.item()
+                first = numbers[slot.position].setdefault(index, number)
+                differs = first is not number and repr(first) != repr(number)
+                if differs and (name in ours or not ours):
+                    label = _label(source, name)
                     raise CheckpointError(f"{label} differs from the other parameters'; {_CURE}")
-            elif not (waiting or _brings_values(slot, former.get(key), always=copy)):
-                arrays[slot.position] = _adopted(value, slot, inventory, label, copy=copy)
+                continue
+            if slot.initial is not None:
+                former = before.places.get(name, {}).get(key) if before else None
+                if copy or _brings_values(slot, former):
+                    continue
+            if not waiting:
+                arrays[slot.position] = beside(
+                    value, like, slot.dtype, _label(source, name), copy=copy
+                )
     for position, slot in enumerate(slots):
         if arrays[position] is None:
             arrays[position] = initial_array(slot, inventory)
-        if position in numbers:
-            _fill(shared_tensor(arrays[position]), numbers[position])
-    remembers = any(slot and slot.remembers for slot in slots)
-    views = _views(places, arrays)
-    for name, key, role in role_entries(checked.stack.optimizer, template, inventory):
-        views[name][key] = role
-    return Assembled(template.filled(arrays), views, places, remembers)
+    for position, values in numbers.items():
+        _fill(shared_tensor(arrays[position]), values)
+    return Assembled(blueprint, arrays, inventory.flat.leaves)
 
 
-def _brings_values(slot: Slot, before: Stored | None, *, always: bool) -> bool:
-    if slot.initial is None:
-        return False
+def _brings_values(slot: Slot, before: Stored | None) -> bool:
     old = before.slot.initial if before else None
-    return always or (old is not None and not np.array_equal(old, slot.initial, equal_nan=True))
+    return not (old is None or slot.initial is None or np.array_equal(old, slot.initial, True))
 
 
 def _fill(tensor: torch.Tensor, numbers: Mapping[int | None, float]) -> None:
@@ -286,24 +269,26 @@ def _views(places: Mapping[str, Mapping[str, Stored]], arrays: list[Array]) -> d
     }
 
 
-def _checked(value: object, slot: Slot, index: int | None, label: str) -> torch.Tensor:
+def _check(value: object, slot: Slot, index: int | None, key: str, name: str) -> None:
     shape = slot.shape if index is None else ()
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
-        raise CheckpointError(f"{label} is {summary(value)}, not a dense tensor; {_CURE}")
-    kind = ("float" in slot.dtype, "complex" in slot.dtype)
-    if value.shape != shape or (value.is_floating_point(), value.is_complex()) != kind:
         raise CheckpointError(
-            f"{label} is {value.dtype} of shape {tuple(value.shape)} where {slot.dtype} of shape "
-            f"{shape} was expected; {_CURE}"
+            f"{_label(key, name)} is {summary(value)}, not a dense tensor; {_CURE}"
         )
-    return value
+    if value.shape != shape or not _are_of_a_kind(value.dtype, slot.dtype):
+        raise CheckpointError(
+            f"{_label(key, name)} is {value.dtype} of shape {tuple(value.shape)} where "
+            f"{slot.dtype} of shape {shape} was expected; {_CURE}"
+        )
 
 
-def _adopted(
-    value: torch.Tensor, slot: Slot, inventory: Inventory, label: str, *, copy: bool
-) -> Array:
-    """Return a slot with these values, beside its parameter."""
-    return beside(value, home_of(slot, inventory)[1], slot.dtype, label, copy=copy)
+@functools.cache
+def _are_of_a_kind(found: torch.dtype, wanted: str) -> bool:
+    return (found.is_floating_point, found.is_complex) == ("float" in wanted, "complex" in wanted)
+
+
+def _label(key: str, name: str) -> str:
+    return f"{key!r} of parameter {name!r}"
 
 
 def beside(value: torch.Tensor, like: Array, dtype: str, label: str, *, copy: bool) -> Array:
@@ -313,6 +298,8 @@ def beside(value: torch.Tensor, like: Array, dtype: str, label: str, *, copy: bo
         if not copy:
             return value
         if value.shape == like.shape:
+            if value.is_contiguous() and like.is_contiguous():  # This takes half the time.
+                return value.clone()
             return torch.empty_like(like, dtype=value.dtype).copy_(value)
     found, param = describe(value), describe(like)
     assert found is not None

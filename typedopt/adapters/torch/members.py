@@ -14,6 +14,7 @@ from typedopt.backends.families import most_in_a_stack
 from typedopt.graph.storage import FLOATS
 
 _PATIENCE = 3  # After so many steps with late first gradients, every parameter gets its slots.
+_SMALL = 2**14  # Slots for so many elements cost less than making the state again would.
 
 
 class Members:
@@ -41,7 +42,8 @@ class Members:
     ) -> tuple[dict[str, torch.Tensor], set[str]]:
         """Return the parameters that have slots, and the names of those that show no entry yet.
 
-        Those are like the ones that came late, as experts are, and would each cost a new state.
+        Those are small, or like the ones that came late, as experts are. Each would otherwise cost
+        a new state.
         """
         floats = {
             name: param
@@ -58,7 +60,7 @@ class Members:
         spare = {
             name
             for name in trainable - chosen
-            if self.eager or floats[name].shape in self._late_shapes or _is_stacked(floats[name])
+            if self.eager or floats[name].shape in self._late_shapes or _is_small(floats[name])
         }
         return {n: param for n, param in floats.items() if n in chosen or n in spare}, spare
 
@@ -84,9 +86,9 @@ class Members:
         return chosen
 
 
-def _is_stacked(param: torch.Tensor) -> bool:
-    """Tell whether it is a small matrix, whose rounding depends on how many like it are leaves."""
-    return param.ndim > 1 and most_in_a_stack(tuple(param.shape)) > 1
+def _is_small(param: torch.Tensor) -> bool:
+    # The rounding of matrices that are stacked depends on how many like them are leaves.
+    return param.numel() <= _SMALL or most_in_a_stack(tuple(param.shape)) > 1
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -138,7 +138,7 @@ class TorchOptimizer(torch.optim.Optimizer):
     @state.setter
     def state(self, entries: dict[torch.Tensor, Entry]) -> None:
         entries = dict(entries)
-        self._driver.shelf.entries.clear()
+        self._driver.shelf.clear()
         self._driver.shelf.entries.update(entries)
         self._driver.invalidate()
 

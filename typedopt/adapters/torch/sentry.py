@@ -135,20 +135,21 @@ class Sentry:
         """Note that the next writer is a step."""
         self._stepping = True
 
-    def after_step(self) -> None:
-        """Note what a step has left."""
+    def after_step(self, *, wrote_all: bool = True) -> None:
+        """Note what a step has left. It may have passed over parameters with no gradient."""
         if self._steps < _FULL_WATCH and capture.is_capturing():  # `_narrow` waits for the GPU.
             self._steps, self._probes = _FULL_WATCH, dict(list(self._probes.items())[-1:])
         for probe in self._probes.values():
             probe.sample(stepped=True)
         self._steps += 1
-        if self._regular and self._steps > _FULL_WATCH:
+        if self._regular and wrote_all and self._steps > _FULL_WATCH:
             self._offset += 1
             self._total += len(self._params)
         else:
             expected = [version + self._offset + 1 for version in self._versions]
             self._read_versions()
-            self._regular = self._steps <= _FULL_WATCH and self._versions == expected
+            if self._steps <= _FULL_WATCH:
+                self._regular = self._versions == expected
             if self._steps == _FULL_WATCH:
                 self._narrow()
         self._stepping = False

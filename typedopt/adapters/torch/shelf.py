@@ -5,19 +5,26 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from typedopt.adapters.torch.entries import (
     NOTE,
+    PREVIEW,
+    RUNNING,
     STARTED,
+    WAITING,
     Assembled,
     Entry,
     foreign_part,
+    headed,
     is_foreign,
 )
+from typedopt.arrays.torch import inference_mode
+from typedopt.backends import interrupts
 from typedopt.graph.node import Scope
 
 _ADDRESS = torch.Tensor.data_ptr
@@ -32,32 +39,95 @@ def _are_same(these: list[object], those: list[object]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
+class Stock(NamedTuple):
+    """A new state, and what its entries are to show.
+
+    Attributes:
+        assembled: The state.
+        params: The parameters that are leaves of it, by name.
+        idle: The names of those that have had no gradient. The owner takes names out.
+        spare: The names of those that show no entry while they are idle.
+        started: Whether the state is that of a run.
+        foreign: What others have kept in the entries.
+    """
+
+    assembled: Assembled
+    params: Mapping[str, torch.Tensor]
+    idle: Container[str]
+    spare: Container[str]
+    started: bool
+    foreign: Mapping[str, Entry]
+
+
 class Shelf:
     """Entries that users may edit as they would torch's.
 
     A slot is the state's own tensor, so the step sees whatever is done to it. A count or a shared
     scalar is a view of the state's vector, and it is watched for being given other storage.
+    Making those views takes as long as making the state, so it waits for someone to look.
 
     Attributes:
-        entries: By parameter. One that leaves the groups keeps its own.
-        shown: What was last put in each.
         exposed: Whether anyone has had `entries`, and so could edit them at any time.
         lent: Whether their tensors have been in a state dict since the last look.
     """
 
     def __init__(self) -> None:
-        self.entries = collections.defaultdict[Any, Entry](dict)
-        self.shown: dict[torch.Tensor, Entry] = {}
+        self._entries = collections.defaultdict[Any, Entry](dict)
+        self._shown: dict[torch.Tensor, Entry] = {}
+        self._due: Stock | None = None
         self.exposed = self.lent = False
         self._contents: list[object] = []
         self._views: list[torch.Tensor] = []
         self._homes: list[torch.Tensor] = []
         self._addresses: list[int] = []
 
+    @property
+    def entries(self) -> collections.defaultdict[Any, Entry]:
+        """The entries by parameter. One that leaves the groups keeps its own."""
+        if self._due:
+            self.unpack(self._due, {})
+        return self._entries
+
+    @property
+    def shown(self) -> dict[torch.Tensor, Entry]:
+        """What was last put in each entry."""
+        if self._due:
+            self.unpack(self._due, {})
+        return self._shown
+
+    def deliver(self, stock: Stock) -> None:
+        """Take a new state, to be shown when someone looks."""
+        self._due = stock
+
+    def unpack(self, stock: Stock, old: dict[str, Entry]) -> None:
+        """Show a new state, in the views that the leaves' old entries had."""
+        new, unstarted = stock.assembled, WAITING if stock.started else PREVIEW
+        with interrupts.deferred(), inference_mode(enabled=False):
+            self._take_views(new, old)
+            for name, param in stock.params.items():
+                if not (name in stock.idle and name in stock.spare):
+                    entry = headed(new.entries[name], unstarted if name in stock.idle else RUNNING)
+                    self._show(param, entry, stock.foreign.get(name, {}))
+            self._due = None
+
+    def welcome(self, params: Mapping[str, torch.Tensor], assembled: Assembled) -> None:
+        """Show the entries of some parameters that have had their first gradient."""
+        if self._due:
+            return
+        for name, param in params.items():
+            foreign = foreign_part(self._entries[param])
+            self._show(param, headed(assembled.entries[name], RUNNING), foreign)
+        self.settle()
+
+    def clear(self) -> None:
+        """Remove every entry."""
+        self._due = None
+        self._entries.clear()
+
     def _contents_now(self) -> list[object]:
-        dicts = [*filter(None, map(self.entries.get, self.shown))]
+        dicts = [*filter(None, map(self.entries.get, self._shown))]
         values = itertools.chain.from_iterable(map(dict.values, dicts))
-        return [*self.entries, *self.entries.values(), *values]
+        return [*self._entries, *self._entries.values(), *values]
 
     def was_edited(self, params: Iterable[torch.Tensor]) -> bool:
         """Tell whether the entries of some parameters differ from the state."""
@@ -80,7 +150,7 @@ class Shelf:
                 for view, home in zip(self._views, self._homes, strict=True):
                     view.data = home
 
-    def take_views(self, new: Assembled, old: dict[str, Entry]) -> None:
+    def _take_views(self, new: Assembled, old: dict[str, Entry]) -> None:
         """Watch a new state's views. The objects that users may hold go on being used."""
         pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # By the view's id.
         fresh: dict[int, torch.Tensor] = {}  # By the id of a home that several entries share.
@@ -99,29 +169,29 @@ class Shelf:
         self._homes = [home for _, home in pairs.values()]
         self._addresses = list(map(_ADDRESS, self._views))
 
-    def show(self, param: torch.Tensor, shown: Entry, others: Entry) -> None:
+    def _show(self, param: torch.Tensor, shown: Entry, foreign: Entry) -> None:
         """Fill a parameter's entry, in the dict that the user may be holding."""
-        entry = self.entries[param]
-        foreign = foreign_part(others)
+        entry = self._entries[param]
         entry.clear()
         entry |= shown | foreign
-        self.shown[param] = shown
+        self._shown[param] = shown
 
     def settle(self) -> None:
         """Take the entries as they are now for unedited."""
         self._contents = self._contents_now() if self.exposed else []
 
-    def forget(self, present: Collection[torch.Tensor]) -> None:
+    def forget(self, params: Iterable[torch.Tensor]) -> None:
         """Take the state out of some parameters' entries, and out of every preview."""
-        for param, entry in list(self.entries.items()):
+        present = {param for param in params if not is_lazy(param)} if self.entries else ()
+        for param, entry in list(self._entries.items()):
             if isinstance(param, torch.Tensor) and (param in present or entry.get(STARTED) == 0):
                 foreign = foreign_part(entry)
                 entry.clear()
                 entry |= foreign
-        self.shown, self._contents = {}, []
+        self._shown, self._contents = {}, []
         self._views, self._homes, self._addresses = [], [], []
 
     def prune(self) -> None:
         """Remove empty entries."""
-        for param in [p for p, entry in self.entries.items() if type(entry) is dict and not entry]:
-            del self.entries[param]
+        for param in [p for p, entry in self._entries.items() if type(entry) is dict and not entry]:
+            del self._entries[param]

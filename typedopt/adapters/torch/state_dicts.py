@@ -9,10 +9,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from typedopt.adapters.torch import conversion, migration, notes, scales
 from typedopt.adapters.torch.driver import Driver
-from typedopt.adapters.torch.entries import Entry, foreign_part, layer_kinds
+from typedopt.adapters.torch.entries import (
+    MAPPINGS,
+    NOTE,
+    Entry,
+    foreign_part,
+    is_foreign,
+    layer_kinds,
+)
 from typedopt.adapters.torch.groups import PARAMS, CheckedGroups
 from typedopt.adapters.torch.matching import match
 from typedopt.adapters.torch.routes import Group, Routes
@@ -33,14 +41,14 @@ def numbered(groups: Sequence[Group]) -> list[Group]:
     """Copy some groups, with numbers in place of their parameters."""
     numbers = itertools.count()
     return [
-        group | scales.plain(group) | {PARAMS: [next(numbers) for _ in group[PARAMS]]}
+        group | scales.plain(group) | {PARAMS: [*itertools.islice(numbers, len(group[PARAMS]))]}
         for group in groups
     ]
 
 
 def saved(driver: Driver, groups: Sequence[Group]) -> dict[str, Any]:
     """Return an optimizer's state dict."""
-    driver.refresh(groups)
+    driver.refresh(groups, moving=False)
     entries, noted = driver.shelf.entries, notes.annotated(driver)
     params = itertools.chain.from_iterable(group[PARAMS] for group in groups)
     listed = enumerate(map((entries | noted if noted else entries).get, params))
@@ -68,26 +76,34 @@ def load(
     """Load a state dict, and have its groups installed. If it does not fit, change nothing."""
     stack, weights = driver.routes.optimizer, driver.weights
     groups, listed = match(state_dict, current, named=driver.is_named(current))
-    if conversion.is_torchs(groups, listed):
+    # Most entries have the same keys, so questions about keys are asked of these.
+    shapes = {tuple(entry) for entry in listed if isinstance(entry, MAPPINGS)}
+    found = set[str]().union(*shapes)
+    if conversion.is_torchs(groups, found):
         groups, listed = conversion.translated(driver.routes, groups, listed)
+        shapes = set(map(tuple, listed))
     listed = list(map(migration.as_stored, listed))
     progress = [json.loads(group.pop(_PROGRESS, "{}")) for group in groups][0]  # noqa: RUF015
     routes = Routes(with_progress(stack, layer_keys(stack), _moved(progress, layer_keys(stack))))
-    _keep_new_decay(driver, current, groups, listed)
+    _keep_new_decay(driver, current, groups, shapes)
     driver.scales.notice(current)  # Its scheduler may have been made, but not have run yet.
     checked = driver.check(groups, routes)
     entries = dict(zip(checked.params, listed, strict=True))
-    read = notes.read(driver, checked, entries, drop=drop)
+    has_notes = any(str(key).startswith(NOTE) for key in found)
+    read = notes.read(driver, checked, entries if has_notes else {}, drop=drop)
     keys = {key for group in state_dict["param_groups"] for key in group[PARAMS]}
     others = {k: v for k, v in state_dict["state"].items() if k not in keys and type(k) is not int}
-    evaluating = weights.evaluating
+    others, evaluating = copy.deepcopy(others), weights.evaluating
     with interrupts.deferred():
         driver.adopt(checked, entries, read.buffer_entries, loading=True, drop=drop)
-        for name, entry in entries.items():
+        if not has_notes and (weights.remembers or any(map(is_lazy, checked.params.values()))):
+            read = notes.read(driver, checked, entries, drop=drop)
+        for name, entry in entries.items() if any(map(is_foreign, found)) else ():
             if foreign := foreign_part(entry):
                 param = checked.params[name]
                 driver.shelf.entries[param] |= _moved_beside(foreign, param)
-        driver.shelf.entries.update(copy.deepcopy(others))
+        for key, value in others.items():
+            driver.shelf.entries[key] = value
         install(routes, groups, checked)
         if evaluating:
             weights.restore(evaluating=True)
@@ -116,10 +132,10 @@ def _moved(progress: dict[str, Any], keys: list[str]) -> dict[str, Any]:
 
 
 def _keep_new_decay(
-    driver: Driver, current: Sequence[Group], groups: list[Group], entries: list[Entry]
+    driver: Driver, current: Sequence[Group], groups: list[Group], shapes: set[tuple[str, ...]]
 ) -> None:
     """Keep a saved `weight_decay`, which was another layer's, from overriding a new wrapper's."""
-    had = {kind for keys in {tuple(entry) for entry in entries} for kind in layer_kinds(keys)}
+    had = {kind for keys in shapes for kind in layer_kinds(keys)}
     owners = {
         driver.routes.settings[index].field.label.partition(".")[0]
         for route in driver.routes.all.values()

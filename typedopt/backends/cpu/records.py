@@ -5,6 +5,8 @@ from __future__ import annotations
 from typedopt.backends.kernels.target import vector_bytes
 
 CHUNK = 8192  # Elements per call of a kernel. Reductions depend on it, never on the threads.
+LEAF_COST = 256  # Starting on a leaf takes as long as so many elements.
+ELEMENTS_PER_THREAD = 24_000  # A second thread pays for itself once each has about so many.
 CACHE_LINE = 16  # In words, generously: what threads write often is kept this far apart.
 
 # What a worker is doing.
@@ -41,6 +43,7 @@ class Agenda:
     phase_count: int
     phase: int
     length: int  # Leaves lie end to end on one line of this length, which threads divide.
+    gated: int  # Whether any leaf has a gate, so that the line is laid anew in each step.
     threads: int
     cursors: int  # How far each thread's share of the line has been claimed.
     partial_bytes: int
@@ -71,6 +74,8 @@ class Leaf:
     row_length: int
     position: int  # Where it starts on the agenda's line.
     size: int
+    gate: int  # If not 0, the array of its gradient, without which its size is 0 for a step.
+    whole_size: int
     partials: int
     operands: int  # Its irregular operands, if it has any.
     operand_count: int

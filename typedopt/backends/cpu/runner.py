@@ -11,13 +11,11 @@ import numpy as np
 from typedopt.arrays import Array
 from typedopt.backends.cpu import sparse
 from typedopt.backends.cpu.pool import MAX_THREADS, POOL, allowed_threads
+from typedopt.backends.cpu.records import ELEMENTS_PER_THREAD
 from typedopt.backends.cpu.tables import Tables
 from typedopt.backends.job import Job, Runner
 from typedopt.backends.kernels import loader
 from typedopt.backends.kernels.records import MAY_OVERLAP
-
-# A second thread pays for itself once each has about so many elements.
-ELEMENTS_PER_THREAD = 24_000
 
 _WORD = ctypes.c_int64
 _RELEASING_THE_GIL = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)

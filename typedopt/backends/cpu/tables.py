@@ -12,6 +12,7 @@ from typedopt.backends.cpu.pool import MAX_THREADS, POOL, team_for
 from typedopt.backends.cpu.records import (
     CACHE_LINE,
     CHUNK,
+    LEAF_COST,
     Agenda,
     Leaf,
     Link,
@@ -24,8 +25,8 @@ from typedopt.backends.kernels.headers import Headers
 from typedopt.backends.kernels.matrices import MatrixKernel
 from typedopt.backends.kernels.records import Record, dtype_of
 from typedopt.backends.kernels.source import Cell
+from typedopt.graph.node import Scope
 
-_LEAF_COST = 256  # Starting on a leaf takes as long as so many elements.
 STREAMING_BYTES = 2**25  # New arrays of so many bytes would not stay in the caches anyway.
 
 
@@ -44,6 +45,8 @@ class Tables(Headers):
         self._lay_out_leaves()
         self._describe_operands()
         self.line_up_leaves()
+        if job.lenient and not job.fresh:
+            self._gate_unswept()
         self.agenda.set(
             sweeps=self.agenda.keep(np.array(self.kernels.sweeps, np.int64)),
             phase_count=len(self.kernels.sweeps),
@@ -115,6 +118,19 @@ class Tables(Headers):
             )
         self.prepare(1)
 
+    def _gate_unswept(self) -> None:
+        """Pass over a leaf's elements when it has no gradient, if no kernel would touch them."""
+        for number, task in enumerate(self.job.tasks):
+            variant = task.variant
+            is_plain = not (task.sparse or variant.has_axes or number in self.irregular)
+            if task.grad is not None and is_plain and variant in self.kernels.unswept:
+                self.leaves["gate"][number] = task.grad
+                for buffer, _ in variant.outputs:
+                    if buffer.scope is Scope.ELEMENT:
+                        self.gates[task.places[buffer].array] = task.grad
+        self.leaves["whole_size"] = self.leaves["size"]
+        self.agenda.set(gated=int(self.leaves["gate"].any()))
+
     def _operand(self, each: Irregular) -> tuple[int, ...]:
         dimensions = self.agenda.keep(np.array(each.shape + each.strides, np.int64))
         located = (each.cell, each.output_cell, each.itemsize, len(each.shape), dimensions)
@@ -122,7 +138,7 @@ class Tables(Headers):
 
     def line_up_leaves(self) -> None:
         """Lay the leaves end to end on the line that the threads divide."""
-        lengths = self.leaves["size"] + _LEAF_COST
+        lengths = self.leaves["size"] + LEAF_COST
         self.leaves["position"] = np.cumsum(lengths) - lengths
         self.length = int(self.leaves["position"][-1])
         self.agenda.set(length=self.length)

@@ -8,7 +8,7 @@ import attrs
 
 from typedopt.backends.kernels.matrices import MatrixWriter
 from typedopt.backends.kernels.source import Kernel, Writer
-from typedopt.graph import context, passes, precision
+from typedopt.graph import context, passes, precision, resting
 from typedopt.graph.grid import grid_of, in_lines
 from typedopt.graph.variant import Variant
 
@@ -22,12 +22,14 @@ class Kernels:
         of: Each variant's kernel.
         totals: The value that each reduction over the tree starts from.
         partials: How many float64 values each chunk of a sweep has room for.
+        unswept: The variants whose elements a step in place touches only if there is a gradient.
     """
 
     sweeps: tuple[bool, ...]
     of: dict[Variant, Kernel]
     totals: tuple[float, ...]
     partials: int
+    unswept: frozenset[Variant]
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,7 +51,9 @@ def generate(variants: tuple[Variant, ...]) -> Kernels:
         )
         kernels[variant] = writer.kernel(cut.phases[low], last=variant.shared)
     neutrals = tuple(context.neutral(total.op) for total in cut.totals)
-    return Kernels(cut.sweeps, kernels, neutrals, width)
+    pairs = zip(variants, lowered, strict=True)
+    unswept = frozenset(variant for variant, low in pairs if resting.is_unswept(cut.phases[low]))
+    return Kernels(cut.sweeps, kernels, neutrals, width, unswept)
 
 
 def _lowered(variant: Variant) -> Variant:

@@ -24,6 +24,7 @@ class Headers:
     Attributes:
         read: Takes the address of `checklist`, the arrays and None. It fills in `addresses`, and
             returns `FITS`, `STALE` or `MAY_OVERLAP`.
+        gates: An array's entry may be set to a gradient. Where that is None, it is passed over.
     """
 
     def __init__(self, job: Job) -> None:
@@ -31,6 +32,7 @@ class Headers:
         self.wiring = Wiring(job)
         self.checklist = Record(Checklist)
         self.addresses = np.zeros(len(self.wiring.layouts), np.int64)
+        self.gates = np.zeros_like(self.addresses)
         self.read = _HOLDING_THE_GIL(loader.driver("kernels.native.check", "read_headers"))
         self.checklist.set(find_overlap=loader.driver("kernels.native.check", "find_overlap"))
         self._expect_arrays()
@@ -67,6 +69,8 @@ class Headers:
             exclusives=self.checklist.keep(exclusives), exclusive_count=len(exclusives)
         )
         self.checklist.set(addresses=self.checklist.keep(self.addresses))
+        self.checklist.set(gates=self.checklist.keep(self.gates))
+        self.checklist.set(located=self.checklist.keep(np.zeros_like(exclusives)))
 
     def endangered(self) -> set[int]:
         """Refuse outputs that share elements, and list the gradients that would be overwritten."""

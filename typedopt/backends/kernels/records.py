@@ -16,9 +16,11 @@ class Checklist:
 
     arrays: int
     array_count: int
-    addresses: int  # Where each array is in this call, or 0 for a gradient that is None.
+    gates: int  # For each array, 0 or the gradient without which it is passed over.
+    addresses: int  # Where each array is in this call, or 0 if it is None or passed over.
     exclusives: int  # The arrays that may not overlap. `check` keeps them sorted by address.
     exclusive_count: int
+    located: int  # Room for those of them that have an address.
     find_overlap: int  # The compiled function of that name.
 
 

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from typedopt.backends.cpu.records import CACHE_LINE, CHUNK, Agenda, Leaf, Link
+from typedopt.backends.cpu.records import (
+    CACHE_LINE,
+    CHUNK,
+    ELEMENTS_PER_THREAD,
+    LEAF_COST,
+    Agenda,
+    Leaf,
+    Link,
+)
 from typedopt.backends.kernels.native.primitives import (
     atomic_add,
     call,
@@ -28,6 +36,18 @@ def run(address: int, threads: int) -> int:
         if cells[link.cell] != value:  # Writing would evict it from the other cores' caches.
             cells[link.cell] = value
         index += 1
+    if agenda.gated:
+        index = length = 0
+        while index < agenda.leaf_count:
+            leaf = _leaf_at(agenda.leaves, index)
+            size = leaf.whole_size * (addresses[leaf.gate] != 0) if leaf.gate else leaf.size
+            if (leaf.size != size) | (leaf.position != length):
+                leaf.size, leaf.position = size, length
+            length += size + LEAF_COST * (size != 0)
+            index += 1
+        agenda.length = length
+        threads = lesser(threads, divide(length, ELEMENTS_PER_THREAD))
+        threads += threads == 0
     phase = 0
     while phase < agenda.phase_count:
         if words(agenda.sweeps)[phase]:

@@ -44,10 +44,14 @@ _clear_error = external("PyErr_Clear")
 def read_headers(address: int, arrays: int, none: int) -> int:
     """Fill in the checklist's addresses from a tuple of arrays, and say whether they fit."""
     checklist = _checklist_at(address, 0)
-    addresses = words(checklist.addresses)
+    addresses, gates = words(checklist.addresses), words(checklist.gates)
     exported = stack_space()
     index = 0
     while index < checklist.array_count:
+        if gates[index] and _tuple_item(arrays, gates[index]) == none:
+            addresses[index] = 0
+            index += 1
+            continue
         expected = _expected_at(checklist.arrays, index)
         item = _tuple_item(arrays, index)
         array = _ndarray_at(item, 0)
@@ -89,11 +93,12 @@ def read_headers(address: int, arrays: int, none: int) -> int:
 def find_overlap(address: int) -> int:
     """Say whether the spans of exclusive arrays meet each other, or meet a gradient's."""
     checklist = _checklist_at(address, 0)
-    addresses, order, count = (
-        words(checklist.addresses),
-        words(checklist.exclusives),
-        checklist.exclusive_count,
-    )
+    addresses, exclusives = words(checklist.addresses), words(checklist.exclusives)
+    order, count, index = words(checklist.located), 0, 0
+    while index < checklist.exclusive_count:
+        order[count] = exclusives[index]
+        count += addresses[exclusives[index]] != 0
+        index += 1
     # A Shell sort. The order of the last call usually holds, so it is tried first.
     gap = count
     position = 1
@@ -115,12 +120,18 @@ def find_overlap(address: int) -> int:
                         slot -= gap
                     order[slot] = moving
                     position += 1
+            position = index = 0
+            while position < count:  # They go back to the places that they had between them.
+                if addresses[exclusives[index]]:
+                    exclusives[index] = order[position]
+                    position += 1
+                index += 1
             position = 1
     index = 0
     while index < checklist.array_count:
         grad, data = _expected_at(checklist.arrays, index), addresses[index]
         index += 1
-        if (grad.twin != 0) & (data != 0) & (count != 0):
+        if data and grad.twin and count:
             # Find the last exclusive array that starts before the gradient ends.
             first, left = 0, count
             while left > 1:
