@@ -88,7 +88,8 @@ class Race:
 
     def row(self, name: str, problem: Problem, options: Options) -> Row:
         """Race on one problem."""
-        gc.collect()  # The last race's arrays may fill half of the memory, and sit in cycles.
+        if not options.quick:
+            gc.collect()  # The last race's arrays may fill half of the memory, and sit in cycles.
         contenders = {OURS: self.ours, FLOOR: self.floor, **self.peers}
         started = {
             label: start(problem)

@@ -296,7 +296,7 @@ def tables(options: Options) -> Iterator[Table]:
             f"{rule.name}, `update_inplace`",
             on_leaves_of("NumPy", rule.optimizer, **rule.inputs),
             rule.peers,
-            floor.moving(rule.slots, norm=rule.norm),
+            None if options.quick else floor.moving(rule.slots, norm=rule.norm),  # Slow to build.
             targets={} if FUSED in rule.peers else targets,
             floor_targets=dict.fromkeys(LARGE, 0.9),
         ).table(options, STANDARD)
