@@ -2,6 +2,8 @@
 # PYTHON picks the interpreter, and ARGS goes to the program: make demo ARGS="--optimizer lion"
 PYTHON ?= python3
 ARGS ?=
+# Without bytecode, each of the tests' many processes would parse the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-cuda test-install lint docs bench bench-cuda
 
@@ -9,7 +11,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py $(ARGS)
 
 test: .venv-test/installed
-	.venv-test/bin/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	.venv-test/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 QUICK = config editing errors grad imports layouts mathematics reference rules schedules trees
 test-quick: .venv-test/installed

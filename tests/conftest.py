@@ -11,6 +11,11 @@ import pytest
 
 # Keras keeps the back end of its first import, whichever test makes that.
 os.environ.setdefault("KERAS_BACKEND", "torch")
+# Idle threads that spin would take the other worker's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# Importing frameworks and compiling make millions of objects that live long.
+gc.set_threshold(50_000)
 
 # A first example may compile a kernel, so no example has a deadline.
 hypothesis.settings.register_profile(
@@ -31,6 +36,13 @@ def pytest_configure(config):
     if not os.environ.get("TYPEDOPT_CACHE_DIR"):
         folder = os.environ["TYPEDOPT_CACHE_DIR"] = tempfile.mkdtemp(prefix="typedopt-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder))
+
+
+def pytest_collection_modifyitems(items):
+    """Run the files with slow tests first, so that no worker is left alone with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+    gc.freeze()  # Collections need not visit the frameworks again.
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from processes import quick_xla
 
 import typedopt as to
 from benchmarks.contenders import ours
@@ -68,12 +69,19 @@ def test_the_ratio_is_against_the_fastest_peer():
     assert str(table).splitlines()[-1] == row
 
 
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """Each suite's part of one run, as starting the peers' libraries takes longer than a suite."""
+    command = [sys.executable, "-m", "benchmarks", *SUITES, "--quick"]
+    settings = quick_xla(tmp_path_factory.mktemp("benchmarks"))
+    report = subprocess.check_output(command, cwd=ROOT, env=settings, encoding="utf-8")
+    return dict(part.split("\n", 1) for part in report.split("\n## ")[1:])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", SUITES)
-def test_suite_agrees_with_its_peers_and_prints_tables(suite):
-    command = [sys.executable, "-m", "benchmarks", suite, "--quick"]
-    report = subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
-    tables = re.findall(r"^### .*\n\n((?:\|.*\n)+)", report, re.MULTILINE)
+def test_suite_agrees_with_its_peers_and_prints_tables(suite, reports):
+    tables = re.findall(r"^### .*\n\n((?:\|.*\n)+)", reports[suite], re.MULTILINE)
     assert tables
     for table in tables:
         header, _, *rows = (line[2:-2].split(" | ") for line in table.splitlines())

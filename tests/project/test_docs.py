@@ -1,12 +1,11 @@
 """Every Python block of the README and the manual runs."""
 
 import re
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+from processes import run_together
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -36,7 +35,6 @@ def test_blocks_keep_their_line_numbers():
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PROGRAMS)
 def test_page_runs(page, tmp_path):
-    # A process for each page, since Keras takes one back end per process.
     script = tmp_path / f"{Path(page).stem}_page.py"
     script.write_text(PROGRAMS[page], encoding="utf-8")
-    subprocess.run([sys.executable, script], cwd=tmp_path, check=True, timeout=300)
+    run_together(tmp_path, [script])

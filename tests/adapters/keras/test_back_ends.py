@@ -1,11 +1,11 @@
 """Run the `check_*.py` files on each of Keras' back ends, which takes a process for each."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from processes import quick_xla
 
 HERE = Path(__file__).parent
 
@@ -17,7 +17,7 @@ def test_checks_pass(backend, tmp_path):
     checks = sorted(HERE.glob("check_*.py"))
     command = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "checks", *checks]
     settings = {"KERAS_BACKEND": backend, "KERAS_HOME": str(tmp_path)}
-    subprocess.run(command, env=os.environ | settings, check=True, timeout=900)
+    subprocess.run(command, env=quick_xla(tmp_path) | settings, check=True, timeout=900)
 
 
 def test_without_keras_the_error_names_the_install_command():

@@ -2,14 +2,12 @@
 
 import copy
 import io
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import pytorch_optimizer
 import torch
+from processes import run_together
 from torch import nn
 
 import typedopt as to
@@ -137,14 +135,8 @@ def test_a_scheduler_sets_the_rate_of_a_grafts_magnitude():
 
 
 def test_ranks_average_their_losses_as_they_do_their_gradients(tmp_path):
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, Path(__file__).with_name("closure_ranks.py"), tmp_path]
-    processes = [subprocess.Popen([*command, rank], env=loopback) for rank in "01"]
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    script = Path(__file__).with_name("closure_ranks.py")
+    run_together(tmp_path, *([script, tmp_path, rank] for rank in range(2)))
     models = [network() for _ in LOSS_TAKERS]
     for model, stack in zip(models, LOSS_TAKERS, strict=True):
         train(model, TorchOptimizer(model, stack), 2)

@@ -1,13 +1,11 @@
 """Two gloo ranks on loopback give the result of one process, or refuse."""
 
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch_ranks as ranks
+from processes import run_together
 from torch_ranks import AFTER, BEFORE, ELEMENTWISE, GLOBAL, STACKS, fit, network, start, whole
 
 from typedopt.adapters.torch import TorchOptimizer
@@ -28,14 +26,7 @@ def folder(tmp_path_factory):
     for options in LAYOUTS:
         ranks.save(*run, folder / f"one{len(options)}", **options)
     torch.save([each.state_dict() for each in run], folder / "full.pt")
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, ranks.__file__, folder]
-    processes = [subprocess.Popen([*command, rank], env=loopback) for rank in "01"]
-    try:
-        assert [process.wait(timeout=400) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_together(folder, *([ranks.__file__, folder, rank] for rank in range(2)))
     return folder
 
 

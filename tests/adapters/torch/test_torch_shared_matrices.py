@@ -1,14 +1,12 @@
 """Gloo ranks on loopback share out the matrices, and give the result of one process."""
 
 import functools
-import os
-import subprocess
-import sys
 
 import matrix_ranks as ranks
 import pytest
 import torch
 from matrix_ranks import AFTER, STACKS, core, fit, network, start
+from processes import run_together
 
 import typedopt as to
 
@@ -25,15 +23,8 @@ def alone(kind):
 def folder(tmp_path_factory):
     """Two ranks save halfway, and three go on from there."""
     folder = tmp_path_factory.mktemp("ranks")
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     for size in (2, 3, 4):
-        command = [sys.executable, ranks.__file__, folder, str(size)]
-        processes = [subprocess.Popen([*command, str(n)], env=loopback) for n in range(size)]
-        try:
-            assert [process.wait(timeout=600) for process in processes] == [0] * size
-        finally:
-            for process in processes:
-                process.kill()
+        run_together(folder, *([ranks.__file__, folder, size, rank] for rank in range(size)))
     return folder
 
 
