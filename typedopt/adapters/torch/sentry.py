@@ -6,9 +6,11 @@ a step, so it moves them no further than that step did. A few sampled elements m
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -19,11 +21,21 @@ _MARGIN = 2.0
 _FIRST_GUESS = 0.01  # The size of a step relative to the weights', until one has been seen.
 _FULL_WATCH = 2  # For so many steps every parameter is sampled. Later, one and those edited.
 
+_Sample: TypeAlias = torch.Tensor | bytes
+
+
+class _History(NamedTuple):
+    """Some elements before the last step, after it, and now."""
+
+    before: torch.Tensor
+    after: torch.Tensor
+    now: torch.Tensor
+
 
 class _Probe:
     """Some elements of a parameter: where they are, and their values around the last step."""
 
-    __slots__ = ("_after", "_before", "_memory", "address", "view")
+    __slots__ = ("_memory", "address", "after", "before", "view")
 
     def __init__(self, param: torch.Tensor) -> None:
         local = private.local_part(param).detach()
@@ -34,31 +46,33 @@ class _Probe:
         is_flat = self.view.is_cpu and self.view.is_contiguous() and not self.view.is_complex()
         size = self.view.nbytes if is_flat else 0
         self._memory = (ctypes.c_char * size).from_address(self.address) if size else None
-        self._before: torch.Tensor | bytes | None = None
-        self._after: torch.Tensor | bytes = self.view.clone()
+        self.before: _Sample | None = None
+        self.after = self.read()
 
-    def sample(self, *, stepped: bool) -> None:
-        """Take the values after a step, or after an edit."""
-        if stepped:
-            self._before = self._after
+    def read(self) -> _Sample:
+        """Return the values now."""
         # The view keeps the storage alive, but sharing or resizing it moves the memory.
         if self._memory is not None and self.view.data_ptr() == self.address:
-            self._after = self._memory.raw
-        else:
-            self._after = self.view.clone()
+            return self._memory.raw
+        return self.view.clone().flatten()
 
-    def _tensor(self, values: torch.Tensor | bytes) -> torch.Tensor:
-        if isinstance(values, bytes):
-            return torch.frombuffer(bytearray(values), dtype=self.view.dtype).view(self.view.shape)
-        return values
 
-    @property
-    def before(self) -> torch.Tensor | None:
-        return None if self._before is None else self._tensor(self._before)
+def _histories(probes: Iterable[_Probe]) -> list[_History]:
+    """Sample some probes, and join the like ones: a projection writes every leaf in every step."""
+    alike = collections.defaultdict[tuple[Any, ...], list[tuple[Any, ...]]](list)
+    for probe in probes:
+        samples = (probe.after if probe.before is None else probe.before, probe.after, probe.read())
+        alike[probe.view.dtype, probe.view.device, *map(type, samples)].append(samples)
+    return [
+        _History(*[_joined(column, dtype) for column in zip(*rows, strict=True)])
+        for (dtype, *_), rows in alike.items()
+    ]
 
-    @property
-    def after(self) -> torch.Tensor:
-        return self._tensor(self._after)
+
+def _joined(samples: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(samples[0], bytes):
+        return torch.frombuffer(bytearray().join(samples), dtype=dtype)
+    return torch.cat(list(samples))
 
 
 def _can_probe(param: torch.Tensor) -> bool:
@@ -116,19 +130,20 @@ class Sentry:
             if (probe := self._probes.get(param))
             and probe.address == private.local_part(param).data_ptr()
         ]
-        jump = _distance((probe.view, probe.after) for probe in probes)
-        size = _distance((probe.after, 0.0) for probe in probes)
-        stride = _distance((p.after, p.before) for p in probes if p.before is not None)
+        seen = _histories(probes)
+        jump = _distance((each.now, each.after) for each in seen)
+        size = _distance((each.after, 0.0) for each in seen)
+        stride = _distance((each.after, each.before) for each in seen)
         if all(probe.before is None for probe in probes):
             stride = _FIRST_GUESS * size
         # What comes after every step, such as a decay by hand, is no load even if steps are short.
         jumps = self._jumps if self._last_edit >= self._steps - 1 else []
         usual = min(jumps) if len(jumps) == 2 else 0.0
         self._jumps, self._last_edit = [*jumps[-1:], jump], self._steps
-        lost_nan = any(p.after.isnan().any() and not p.view.isnan().any() for p in probes)
+        lost_nan = any((each.after.isnan() & ~each.now.isnan()).any() for each in seen)
         for probe in probes:
-            probe.sample(stepped=False)
-        rounding = max((torch.finfo(p.view.dtype).eps for p in probes), default=0) * size
+            probe.after = probe.read()
+        rounding = max((torch.finfo(each.now.dtype).eps for each in seen), default=0) * size
         return not probes or lost_nan or jump > _MARGIN * max(stride, usual, rounding)
 
     def before_step(self) -> None:
@@ -140,7 +155,7 @@ class Sentry:
         if self._steps < _FULL_WATCH and capture.is_capturing():  # `_narrow` waits for the GPU.
             self._steps, self._probes = _FULL_WATCH, dict(list(self._probes.items())[-1:])
         for probe in self._probes.values():
-            probe.sample(stepped=True)
+            probe.before, probe.after = probe.after, probe.read()
         self._steps += 1
         if self._regular and wrote_all and self._steps > _FULL_WATCH:
             self._offset += 1
@@ -159,7 +174,7 @@ class Sentry:
         moving = (
             param
             for param, probe in reversed(self._probes.items())
-            if probe.before is not None and bool((probe.after != probe.before).any())
+            if any((each.after != each.before).any() for each in _histories([probe]))
         )
         kept = self._edited | {next(moving, None)}
         self._probes = {param: probe for param, probe in self._probes.items() if param in kept}

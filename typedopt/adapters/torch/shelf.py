@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import operator
 from collections.abc import Container, Iterable, Mapping
@@ -30,9 +31,16 @@ from typedopt.graph.node import Scope
 _ADDRESS = torch.Tensor.data_ptr
 
 
-def _own(entry: object) -> list[object]:
-    items = entry.items() if isinstance(entry, dict) else ()
-    return [x for item in items if not (is_foreign(item[0]) or NOTE in item[0]) for x in item]
+@functools.lru_cache(maxsize=256)
+def _own_keys(keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if not (is_foreign(key) or NOTE in key)]
+
+
+def _is_as_shown(entry: object, shown: Entry) -> bool:
+    if not isinstance(entry, dict):
+        return not shown
+    keys = _own_keys(tuple(entry))
+    return keys == [*shown] and all(map(operator.is_, map(entry.get, keys), shown.values()))
 
 
 def _are_same(these: list[object], those: list[object]) -> bool:
@@ -137,7 +145,7 @@ class Shelf:
             return True
         if not self.exposed or _are_same(contents := self._contents_now(), self._contents):
             return False
-        if not all(_are_same(_own(self.entries.get(p)), _own(self.shown.get(p))) for p in params):
+        if not all(_is_as_shown(self._entries.get(p), self._shown.get(p, {})) for p in params):
             return True
         self._contents = contents
         return False
