@@ -121,3 +121,21 @@ def test_a_group_s_state_is_checked_among_the_gaps():
     with pytest.raises(to.TreeError, match="3/w"):
         optimizer.update_inplace(to.Grad(grads[0]), state, params)
     assert bits((state, params)) == before
+
+
+@pytest.mark.parametrize("update", [to.Optimizer.update, in_place])
+@pytest.mark.parametrize("optimizer", [to.Adagrad(), to.MovingAverage(to.LazyRows(to.Adam()))])
+def test_a_plan_expects_a_missing_gradient_back_as_it_was(optimizer, update, tried):
+    random = np.random.default_rng(0)
+    dense = random.normal(size=(3, 3))
+    grads = 3 * [dense.T, to.SparseRows(np.array([2, 0]), dense[:2])]
+    params = [dense.copy() for _ in grads]
+    state = optimizer.init(params)
+    expected = copy.deepcopy((state, params))
+    for chosen in [*np.eye(6), *random.integers(2, size=(12, 6))]:
+        some = to.Grad([grad if given else None for grad, given in zip(grads, chosen, strict=True)])
+        expected = to.reference_update(optimizer, some, *expected)
+        tried.clear()
+        state, params = update(optimizer, some, state, params)
+        assert_close((state, params), expected)
+        assert len(tried) == 1 or chosen.dtype == float

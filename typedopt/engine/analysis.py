@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import zlib
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import attrs
@@ -30,7 +32,7 @@ from typedopt.spec.state import clock_of
 from typedopt.tracer.template import require_state, template_like
 from typedopt.tracer.variants import Entry, Mode, Tracer, input_buffer
 
-__all__ = ["Analysis", "Mode", "Source", "Tree", "leaves_of_gradient"]
+__all__ = ["Analysis", "Gradient", "Mode", "Source", "Tree", "leaves_of_gradient"]
 
 
 class Tree(enum.StrEnum):
@@ -47,6 +49,13 @@ class Source(NamedTuple):
 
     tree: Tree
     position: int
+
+
+class Gradient(NamedTuple):
+    """What a leaf's gradient is like: its layout, or if it is sparse that of a dense one."""
+
+    layout: Layout
+    sparse: bool
 
 
 def leaves_of_gradient(grads: object, inventory: Inventory) -> list[Array]:
@@ -68,11 +77,19 @@ class Analysis:
         sources: Where each of the job's arrays is from, by its index in the job.
         spreads: For those that are this process's part of a leaf, how the leaf is spread.
         formulas: Whether the clocks are on a device, so that the step computes its schedules.
+        gradients: What the job expects of each leaf's gradient. For one that is None, that is what
+            `usual` has, so that the plan also serves the calls in which it is back.
         job: The job.
     """
 
     def __init__(
-        self, stack: Stack[Layer], mode: Mode, grads: object, state: object, params: object
+        self,
+        stack: Stack[Layer],
+        mode: Mode,
+        grads: object,
+        state: object,
+        params: object,
+        usual: Mapping[int, Gradient] = MappingProxyType({}),
     ) -> None:
         self._lenient, grads = isinstance(grads, Listed), as_tree(grads, params)
         grads, inputs = (
@@ -108,6 +125,7 @@ class Analysis:
         values = stack.with_formulas(stack.values) if self.formulas else stack.values
         self._layouts = [NUMPY.describe(values)]
         tracer = Tracer(stack, template, inventory, mode=mode, formulas=self.formulas)
+        self.gradients = {leaf: self._gradient(leaf, usual) for leaf in inventory.layouts}
         self.job = self._job(tracer)
         self._require_together()
 
@@ -194,11 +212,16 @@ class Analysis:
                 layouts[position] = layout
         return layouts
 
+    def _gradient(self, leaf: int, usual: Mapping[int, Gradient]) -> Gradient:
+        grad, param = self.leaves[Tree.GRADIENT][leaf], self.inventory.layouts[leaf]
+        last = usual.get(leaf) if grad is None and self.mode is not Mode.EVAL else None
+        # A GPU's kernels for a sparse gradient cannot go without it.
+        if last and last.layout.raw and (not last.sparse or param.device == "cpu"):
+            return last
+        layout = checks.gradient_layout(grad, param, self.inventory.flat.names[leaf])
+        return Gradient(layout, isinstance(grad, RowsLeaf))
+
     def _job(self, tracer: Tracer) -> Job:
-        names, grads = self.inventory.flat.names, self.leaves[Tree.GRADIENT]
-        grad_layouts = {}
-        for leaf, layout in self.inventory.layouts.items():
-            grad_layouts[leaf] = checks.gradient_layout(grads[leaf], layout, names[leaf])
         params = {
             leaf: self._add(
                 Source(Tree.PARAMETER, leaf), self.inventory.layouts[leaf], leaf, output=True
@@ -220,9 +243,7 @@ class Analysis:
 
         shared = placed(tracer.shared)
         tasks = [
-            self._task(
-                tracer, leaf, param, grad_layouts[leaf], shared | placed(tracer.entries(leaf))
-            )
+            self._task(tracer, leaf, param, shared | placed(tracer.entries(leaf)))
             for leaf, param in params.items()
         ]
         tasks.append(Task(tracer.shared_variant(), shared))
@@ -236,11 +257,9 @@ class Analysis:
             tasks, self._layouts, self._outputs, fresh, divisions=divided, lenient=self._lenient
         )
 
-    def _task(
-        self, tracer: Tracer, leaf: int, param: int, gradient: Layout, places: dict[Buffer, Place]
-    ) -> Task:
+    def _task(self, tracer: Tracer, leaf: int, param: int, places: dict[Buffer, Place]) -> Task:
         layout = self.inventory.layouts[leaf]
-        sparse = isinstance(self.leaves[Tree.GRADIENT][leaf], RowsLeaf)
+        gradient, sparse = self.gradients[leaf]
         name = self.inventory.flat.names[leaf]
         dtypes, inputs = self._add_inputs(leaf)
         variant = tracer.variant(leaf, gradient.dtype, sparse=sparse, trees=dtypes)

@@ -84,7 +84,7 @@ class Engine:
         if rack is not guess and (result := _try(rack, mode, call)) is not None:
             return result, rack
         try:
-            analysis = Analysis(stack, mode, grads, state, params)
+            analysis = Analysis(stack, mode, grads, state, params, rack.gradients)
         except TreeError:
             if not (
                 transfer := transfers.needed(stack, mode, as_tree(grads, params), state, params)
@@ -100,6 +100,8 @@ class Engine:
                 "the arguments changed during the call; do not share them between threads"
             )
         rack.promote(mode, plan)
+        if mode is not _EVAL:
+            rack.gradients = analysis.gradients
         return result, rack
 
 

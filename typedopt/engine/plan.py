@@ -214,11 +214,11 @@ def _input(script: Script, analysis: Analysis, name: str, source: Source, layout
         whole, [name] = name, script.variables(1)
         script.check(f"{name} = {script.constant(spread.unwrap)}({whole})")
         script.require(f"{name} is not False")
-    if isinstance(value, RowsLeaf):
+    if source.tree is Tree.GRADIENT and analysis.gradients[source.position].sparse:
         check = functools.partial(_rows, layout)
         given, [name] = name, script.variables(1)
         script.check(f"{name} = {script.constant(check)}({given})")
-        script.require(f"{name} is not None")
+        script.require(f"{name} is not None" + f" or {given} is None" * (layout.device == "cpu"))
     elif library and library.is_number:
         script.require_type(name, type(value))
         return f"{script.constant(np.array)}({name}, {script.constant(layout.dtype)})"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 
 from typedopt import trees
 from typedopt.arrays import describe
-from typedopt.engine.analysis import Mode
+from typedopt.engine.analysis import Gradient, Mode
 from typedopt.engine.plan import Plan
 from typedopt.spec.state import Planned
 
@@ -37,11 +37,15 @@ class Rack(list[tuple[Plan, ...]]):
 
     They differ in their gradients' layouts, or serve threads that step at the same time. Threads
     replace the tuples and never change them, so the worst a race does is lose a plan.
+
+    Attributes:
+        gradients: What the last plan for a step expected of each leaf's gradient.
     """
 
     def __init__(self, index: Index) -> None:
         super().__init__(() for _ in Mode)
         self.found_in = index
+        self.gradients: dict[int, Gradient] = {}
 
     def promote(self, mode: Mode, plan: Plan) -> None:
         """Put a plan first."""

@@ -15,6 +15,7 @@ from typedopt.backends.cpu.tables import Tables
 from typedopt.backends.kernels import loader
 from typedopt.backends.kernels.source import Cell
 
+_NO_ROWS: tuple[NDArray[np.int64], NDArray[np.generic]] = np.zeros(0, np.int64), np.zeros(0)
 _ADD_ROWS = """\
 def kernel(target, source, rows, count, width):
     row = 0
@@ -56,12 +57,14 @@ def attach(tables: Tables, numbers: list[int], arrays: tuple[Array, ...]) -> lis
     for number in numbers:
         task = tables.job.tasks[number]
         assert task.grad is not None
-        grad: Rows = arrays[task.grad]
-        to_numpy = tables.job.layouts[task.grad].library.to_numpy
-        rows, values = _coalesce(to_numpy(grad.indices), to_numpy(grad.values))
+        grad: Rows | None = arrays[task.grad]
+        rows, values = _NO_ROWS
+        if grad is not None:
+            to_numpy = tables.job.layouts[task.grad].library.to_numpy
+            rows, values = _coalesce(to_numpy(grad.indices), to_numpy(grad.values))
         kept += [rows, values]
         row = tables.rows[number]
-        tables.cells[row + Cell.GRAD] = values.ctypes.data
+        tables.cells[row + Cell.GRAD] = 0 if grad is None else values.ctypes.data
         if number in tables.irregular:
             operands, table = tables.irregular[number]
             concerned = True if task.rows_only else table["sparse"] != 0

@@ -225,8 +225,8 @@ class SparseSweep(Sweep):
         super().__init__(scalars, routine, bundle, members)
         [self.task] = self.tasks
         self.listed: Tensor | None = None
-        if self.task.rows_only:
-            self.grad = cast("Rows", scalars.arrays[self.task.grad or 0]).coalesced(LIBRARY)
+        if self.task.rows_only and isinstance(grad := scalars.arrays[self.task.grad or 0], Rows):
+            self.grad = grad.coalesced(LIBRARY)
             self.listed = uploaded(self.grad.indices, self.device)
             self.like = [LIBRARY.as_real(self.grad.values)]
 
