@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 
-from typedopt.arrays import NUMPY, Array, Layout, Library, describe, library_of
+from typedopt.arrays import NUMPY, Array, Layout, describe, library_of
 from typedopt.arrays.overlap import SharedMemoryError
 from typedopt.arrays.rows import Rows
 from typedopt.backends import cuda, foreach
 from typedopt.backends.job import Job, Runner
 from typedopt.engine.analysis import Analysis, Mode, Source, Tree
 from typedopt.engine.listing import Listed, Listing
+from typedopt.engine.writes import report_writes
 from typedopt.errors import HyperparameterError, TreeError
-from typedopt.graph import resting
 from typedopt.graph.storage import widened
 from typedopt.spec.grad import Grad, is_inert
 from typedopt.spec.inputs import WithTrees, check
@@ -79,7 +77,7 @@ def write_plan(analysis: Analysis, run: Runner, grads: object, state: object) ->
     script.run(f"  *map({script.constant(labels)}.get, error.arrays)) from None")
     script.run("if results is None: return None")
     if analysis.mode is Mode.INPLACE:
-        _report_writes(script, analysis, dict(zip(analysis.sources, inputs, strict=True)), names)
+        report_writes(script, analysis, dict(zip(analysis.sources, inputs, strict=True)), names)
         script.run("return True")
     else:
         _return_trees(script, analysis, names, state)
@@ -144,47 +142,6 @@ def _unpack_input(script: Script, analysis: Analysis, name: str, given: object) 
 
 def _refuse_weight() -> NoReturn:
     raise HyperparameterError("no layer uses `weight`; wrap the optimizer in Accumulate")
-
-
-def _report_writes(
-    script: Script, analysis: Analysis, inputs: dict[int, str], names: dict[Tree, list[str]]
-) -> None:
-    written: dict[Library, list[int]] = {}
-    for index in analysis.job.outputs:
-        written.setdefault(analysis.job.layouts[index].library, []).append(index)
-    leaves = len(names[Tree.PARAMETER])
-    owners = _written_with_gradient(analysis) if analysis.job.lenient else {}
-    for library, indices in written.items():
-        if not (observer := library.observer()):
-            continue
-        sources = filter(analysis.spreads.get, map(analysis.sources.__getitem__, indices))
-        wholes = [names[source.tree][source.position] for source in sources]
-        report = f"({script.listed([*map(inputs.__getitem__, indices), *wholes])})"
-        if owners and not wholes:
-            by_leaf = collections.defaultdict[int | None, list[int]](list)
-            for index in indices:
-                by_leaf[owners.get(index)].append(index)
-            some = functools.partial(_some, by_leaf[None], [by_leaf[n] for n in range(leaves)])
-            report += f" if len(grads.present) == {leaves}"
-            report += f" else {script.constant(some)}(grads.present, arrays)"
-        script.run(f"{script.constant(observer)}({report})")
-
-
-def _written_with_gradient(analysis: Analysis) -> dict[int, int]:
-    """Return the leaf of each array that changes only if that leaf has a gradient."""
-    unchanged = {variant: resting.unchanged(variant) for variant in analysis.job.variants()}
-    return {
-        task.places[buffer].array: analysis.sources[task.grad].position
-        for task in analysis.job.tasks
-        for buffer in unchanged[task.variant]
-        if task.grad is not None and task.places[buffer].entry is None
-    }
-
-
-def _some(
-    always: list[int], by_leaf: list[list[int]], present: list[int], arrays: tuple[Array, ...]
-) -> list[Array]:
-    return [arrays[i] for i in itertools.chain(always, *map(by_leaf.__getitem__, present))]
 
 
 def _guard_the_rest(script: Script, analysis: Analysis, names: dict[Tree, list[str]]) -> None:

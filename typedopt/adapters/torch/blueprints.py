@@ -27,6 +27,7 @@ from typedopt.tracer.template import Template, template_for
 
 _HEADER = operator.attrgetter("shape", "dtype", "device")
 _LAYOUT = operator.attrgetter("layout")
+_PLAIN = {torch.Tensor, nn.Parameter, torch.strided}
 
 
 class Blueprint(NamedTuple):
@@ -110,9 +111,6 @@ def _key(checked: CheckedGroups, leaves: dict[str, torch.Tensor]) -> Hashable | 
     values = tuple(each.value for each in stack.settings.values())
     headers = (*map(_HEADER, tensors), *map(torch.Tensor.stride, tensors))
     return stack.key, values, tuple(leaves), headers
-
-
-_PLAIN = {torch.Tensor, nn.Parameter, torch.strided}
 
 
 def _may_share(inventory: Inventory) -> bool:

@@ -418,5 +418,5 @@ class Driver:
         grads = map(_GRAD, params.values())
         self._irregular |= any(g is not None and g.layout is not torch.strided for g in grads)
         self.assembled, self.state, self.params, self.buffers = new, new.state, params, buffers
-        self._listing = None if buffers else new.listing
+        self._listing = None if buffers else new.listing(params)
         self._kinds, self.checked = self._kinds_now(), checked

@@ -118,23 +118,25 @@ class Assembled:
 
     Attributes:
         state: The state.
-        listing: Its leaves, and those that it is for.
         places: What each key of each leaf's entry stands for.
         remembers: Whether any slot holds something of the weights.
     """
 
-    def __init__(self, blueprint: Blueprint, arrays: list[Array], leaves: list[Array]) -> None:
+    def __init__(self, blueprint: Blueprint, arrays: list[Array]) -> None:
         self.state: AnyState = blueprint.template.filled(arrays)
-        slots = tuple([array for array in arrays if array is not None])
-        self.listing = Listing(blueprint.form, slots, tuple(leaves))
         self.places, self.remembers = blueprint.places, blueprint.remembers
-        self._arrays, self._roles = arrays, blueprint.roles
+        self._arrays, self._blueprint = arrays, blueprint
+
+    def listing(self, leaves: Mapping[str, torch.Tensor]) -> Listing:
+        """List the state's arrays, and the leaves that it is for."""
+        slots = tuple([array for array in self._arrays if array is not None])
+        return Listing(self._blueprint.form, slots, tuple(map(leaves.__getitem__, self.places)))
 
     @memo.cached_property
     def entries(self) -> dict[str, Entry]:
         """Each leaf's slots, by its name."""
         views = _views(self.places, self._arrays)
-        for name, key, role in self._roles:
+        for name, key, role in self._blueprint.roles:
             views[name][key] = role
         return views
 
@@ -236,7 +238,7 @@ def assemble(
             arrays[position] = initial_array(slot, inventory)
     for position, values in numbers.items():
         _fill(shared_tensor(arrays[position]), values)
-    return Assembled(blueprint, arrays, inventory.flat.leaves)
+    return Assembled(blueprint, arrays)
 
 
 def _brings_values(slot: Slot, before: Stored | None) -> bool:
