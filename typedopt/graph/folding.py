@@ -7,7 +7,7 @@ host can decide are dropped. Counts stay integers, since float32 stops counting 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import cast
 
 import attrs
@@ -15,7 +15,7 @@ import attrs
 from typedopt.graph import node
 from typedopt.graph.node import FALSE, ONE, TRUE, ZERO, Node, Scope
 from typedopt.graph.operations import OPERATIONS, compute
-from typedopt.graph.variant import GRAD, PRESENT, Variant, buffer_of
+from typedopt.graph.variant import GRAD, PRESENT, Buffer, Variant, buffer_of
 
 # An entry of the host's results, as a real number or as an integer.
 REAL, INTEGER = "real", "integer"
@@ -60,6 +60,25 @@ def _reads_gradient(root: Node) -> bool:
     )
 
 
+def _chained(variant: Variant) -> Iterator[tuple[Buffer, Node]]:
+    """Yield the outputs. Those that change under one condition read each other's new values.
+
+    XLA has a loop for each output, and copies an old array that another of them still reads.
+    """
+    choices = [v for _, v in variant.outputs if v.scope is Scope.ELEMENT and node.is_branch(v)]
+    nodes = variant.nodes()
+    # Reductions and calls stay as they are, or else they might be made twice.
+    fixed = {n: n for n in nodes if n.scope is not Scope.ELEMENT or n.op not in OPERATIONS}
+    given: dict[Node, dict[Node, Node]] = {}  # What stands for each value if a condition holds.
+    chained = {}
+    for each in sorted(choices, key=lambda each: nodes.index(each.args[1])):
+        test, new, old = each.args
+        known = given.setdefault(test, dict(fixed))
+        chained[each] = node.with_args(each, (test, *node.fold([new], node.with_args, known), old))
+        known[new] = fixed.get(new, chained[each])
+    return ((buffer, chained.get(value, value)) for buffer, value in variant.outputs)
+
+
 class Folding:
     """Variants rewritten for hyperparameters like some given ones.
 
@@ -96,7 +115,7 @@ class Folding:
             lambda each, args: self._decided(self._rewritten(each, args)),
             {PRESENT: TRUE if present else FALSE},
         )
-        outputs = tuple((buffer, self._given(value)) for buffer, value in new.outputs)
+        outputs = tuple((buffer, self._given(value)) for buffer, value in _chained(new))
         terms = tuple((total, self._given(term)) for total, term in new.terms)
         return attrs.evolve(variant, outputs=outputs, terms=terms)
 

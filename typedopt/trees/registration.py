@@ -6,6 +6,7 @@ Neither is imported for this, and a state may well be made or unpickled before t
 from __future__ import annotations
 
 import importlib.abc
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,20 +17,27 @@ from typing import Any
 import attrs
 
 
-def _made(kind: type, children: Iterable[object]) -> object:
-    new: object = object.__new__(kind)
-    for field, child in zip(attrs.fields(kind), children, strict=True):
-        object.__setattr__(new, field.name, child)
-    return new
+def _maker(kind: type) -> Callable[[object, Iterable[object]], object]:
+    """Return what makes a record of its children. JAX calls it after every compiled step."""
+    names, allocate, assign = list(attrs.fields_dict(kind)), object.__new__, object.__setattr__
+
+    def made(_: object, children: Iterable[object]) -> object:
+        new: object = allocate(kind)
+        for name, child in zip(names, children):  # noqa: B905
+            assign(new, name, child)
+        return new
+
+    return made
 
 
 def _with_jax(tree_util: ModuleType, kind: type) -> None:
     names = list(attrs.fields_dict(kind))
+    get = operator.attrgetter(*names)
     tree_util.register_pytree_with_keys(
         kind,
         lambda value: ([(tree_util.GetAttrKey(n), getattr(value, n)) for n in names], None),
-        lambda _, children: _made(kind, children),
-        lambda value: ([getattr(value, name) for name in names], None),
+        _maker(kind),
+        lambda value: (get(value) if len(names) > 1 else (get(value),), None),
     )
 
 
@@ -40,7 +48,7 @@ def _with_flax(serialization: ModuleType, kind: type) -> None:
     def restored(like: object, stored: Mapping[str, object]) -> object:
         if unknown := stored.keys() - fields(like):  # Flax refuses only what is missing.
             raise ValueError(f"{kind.__name__} has no field {min(unknown)!r}, but one was stored")
-        return _made(kind, serialization.from_state_dict(fields(like), stored).values())
+        return _maker(kind)(None, serialization.from_state_dict(fields(like), stored).values())
 
     serialization.register_serialization_state(
         kind, lambda value: serialization.to_state_dict(fields(value)), restored

@@ -9,10 +9,11 @@ import optax  # type: ignore[import-untyped]
 
 from typedopt import trees
 from typedopt.api.optimizer import Optimizer
+from typedopt.arrays import library_of
 from typedopt.errors import TreeError
 from typedopt.spec.inventory import survey
 from typedopt.spec.stack import Stack
-from typedopt.spec.state import AnyState, State
+from typedopt.spec.state import AnyState, State, clock_of
 from typedopt.tracer.template import template_like
 
 P = TypeVar("P")
@@ -40,8 +41,9 @@ def eval_params(optimizer: Optimizer, opt_state: object, params: P) -> P:
             `optax.partition` keeps from the stack come back as they are.
     """
     state = state_of(opt_state)
-    if not (hidden := _masked_paths(state)):
+    if not any(map(_is_masked, jax.tree.leaves(state, is_leaf=_is_masked))):
         return _point(optimizer, state, params)
+    hidden = _masked_paths(state)
     seen = jax.tree.map_with_path(
         lambda path, leaf: optax.MaskedNode() if path in hidden else leaf,
         params,
@@ -79,9 +81,11 @@ def _fields(state: object) -> list[object]:
 
 
 def _point(optimizer: Optimizer, state: State[object, Optimizer], params: P) -> P:
+    bare: AnyState = state
     # NNX puts each array of a state in a box, whether or not the parameters are in any.
-    template = template_like(Stack(optimizer), survey(params), state)
-    _, names, leaves = trees.flatten(state, "state")
-    bare: AnyState = template.filled(leaves) if names == template.flat.names else state
+    if not library_of(clock_of(state)):
+        template = template_like(Stack(optimizer), survey(params), state)
+        _, names, leaves = trees.flatten(state, "state")
+        bare = template.filled(leaves) if names == template.flat.names else state
     point: P = optimizer.eval_params(bare, params)
     return point
