@@ -20,10 +20,10 @@ _PAGE = 1024
 _ALWAYS_THREADED = 10**6
 
 
-def moving(slots: int, *, norm: bool = False) -> Contender:
+def moving(slots: int, *, norm: int = 0) -> Contender:
     """Read the gradient, and read and write the parameter and so many slots.
 
-    With `norm`, a pass that only reads the gradient comes first.
+    With `norm`, a pass comes first that only reads so many of those arrays.
     """
 
     def start(problem: Problem) -> Run:
@@ -48,15 +48,18 @@ def moving(slots: int, *, norm: bool = False) -> Contender:
 
 
 @functools.cache
-def _kernels(written: int, norm: bool) -> tuple[Callable[..., None], ...]:
+def _kernels(written: int, norm: int) -> tuple[Callable[..., None], ...]:
     """Compile for a fixed number of streams. Indices are unsigned so that the loops vectorise."""
     unsigned = numba.uint64
 
     @numba.njit(fastmath=True)
-    def squares(block, start, stop):
+    def squares(block, stride, start, stop):
         total = np.float32(0)
         for i in range(unsigned(start), unsigned(stop)):
-            total += block[i] * block[i]
+            value = block[i]
+            for stream in range(1, norm):
+                value += block[unsigned(stream * stride) + i]
+            total += value * value
         return total
 
     @numba.njit
@@ -68,7 +71,7 @@ def _kernels(written: int, norm: bool) -> tuple[Callable[..., None], ...]:
 
     @numba.njit
     def serial(block, stride, size, _):
-        scale = 1 / squares(block, 0, size) if norm else 1
+        scale = 1 / squares(block, stride, 0, size) if norm else 1
         add(block, stride, 0, size, np.float32(scale))
 
     @numba.njit(parallel=True)
@@ -77,7 +80,7 @@ def _kernels(written: int, norm: bool) -> tuple[Callable[..., None], ...]:
         total = 1.0
         if norm:
             for n in numba.prange(threads):
-                total += squares(block, n * share, min(size, (n + 1) * share))
+                total += squares(block, stride, n * share, min(size, (n + 1) * share))
         for n in numba.prange(threads):
             add(block, stride, n * share, min(size, (n + 1) * share), np.float32(1 / total))
 

@@ -35,7 +35,7 @@ class Rule(NamedTuple):
         slots: How many arrays of the parameters' size its state has.
         peers: The same algorithm elsewhere.
         large_target: The ratio to reach on large workloads, if no peer has a fused kernel.
-        norm: Whether it takes a norm before it can write.
+        norm: How many arrays of that size it must read for a norm, before it can write.
         inputs: What each of our steps is given by name.
     """
 
@@ -44,7 +44,7 @@ class Rule(NamedTuple):
     slots: int
     peers: Mapping[str, Contender]
     large_target: float = 2
-    norm: bool = False
+    norm: int = 0
     inputs: Mapping[str, object] = MappingProxyType({})
 
 
@@ -138,13 +138,13 @@ RULES = [
         peers=in_torch(torch.optim.RMSprop) | in_optax(optax.rmsprop(LR, 0.99, eps_in_sqrt=False)),
         large_target=3.5,
     ),
-    Rule("LAMB", to.LAMB(lr=LR), 2, in_optax(optax.lamb(LR)), large_target=4, norm=True),
+    Rule("LAMB", to.LAMB(lr=LR), 2, in_optax(optax.lamb(LR)), large_target=4, norm=4),
     Rule(
         "LARS",
         to.LARS(lr=LR, trust_coefficient=1.0, norm_of="sum"),
         slots=1,
         peers=in_optax(optax.lars(LR, trust_coefficient=1.0)),
-        norm=True,
+        norm=2,
     ),
     Rule(
         "Adadelta",
@@ -191,7 +191,7 @@ RULES = [
         slots=2,
         peers=in_package(pytorch_optimizer.QHAdam, nus=(0.7, 1.0)),
     ),
-    Rule("NIGT", to.NIGT(lr=LR), 1, {}, norm=True),
+    Rule("NIGT", to.NIGT(lr=LR), 1, {}, norm=3),
     Rule(
         "ADOPT",
         to.ADOPT(lr=LR),
@@ -206,7 +206,7 @@ RULES = [
         to.MARS(lr=LR, eps=1e-12),
         slots=3,
         peers=in_package(pytorch_optimizer.MARS, optimize_1d=True, eps=1e-12),
-        norm=True,
+        norm=2,
     ),
     Rule("ASGD", to.ASGD(lr=LR), 1, in_torch(torch.optim.ASGD)),
     Rule(
@@ -214,7 +214,7 @@ RULES = [
         to.Polyak(),
         slots=0,
         peers=in_optax(given(optax.polyak_sgd(), value=LOSS)),
-        norm=True,
+        norm=1,
         inputs={"loss": LOSS},
     ),
     Rule(
@@ -241,21 +241,21 @@ RULES = [
         to.Cautious(to.Lion(lr=LR), rescale="plus_one"),
         slots=1,
         peers=in_package(pytorch_optimizer.Lion, only="loop", cautious=True),
-        norm=True,
+        norm=2,
     ),
     Rule(
         "Graft of Adam on SGD",
         to.Graft(to.Adam(lr=LR), to.SGD(lr=LR)),
         slots=2,
         peers=in_optax(grafted_on_sgd(optax.adam(LR), LR)),
-        norm=True,
+        norm=3,
     ),
     Rule(
         "ClipUpdate around Adam",
         to.ClipUpdate(to.Adam(lr=LR), 0.1),
         slots=2,
         peers=in_optax(optax.chain(optax.adam(LR), optax.clip_by_global_norm(0.1))),
-        norm=True,
+        norm=3,
     ),
     Rule("UpdateNorm around Adam", to.UpdateNorm(to.Adam(lr=LR)), 2, {}),
     Rule(
@@ -269,7 +269,7 @@ RULES = [
         to.ProjectToBall(to.Adam(lr=LR)),
         slots=2,
         peers=in_optax(projected(optax.adam(LR), optax.projections.projection_l2_ball)),
-        norm=True,
+        norm=4,
     ),
     Rule(
         "Adam-mini",

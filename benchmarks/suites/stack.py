@@ -24,6 +24,6 @@ def tables(options: Options) -> Iterator[Table]:
         "Clip + AdamW + moving average, `update_inplace`",
         ours.inplace(STACK, averaged=True),
         {"torch foreach + fused": TORCH, "Optax": xla.jitted(OPTAX, decay=DECAY)},
-        floor.moving(slots=3, norm=True),
+        floor.moving(slots=3, norm=1),
         targets(2.5, 3, 12, 2, 1.6),
     ).table(options)
