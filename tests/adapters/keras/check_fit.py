@@ -44,6 +44,23 @@ def test_fit_agrees_with_the_core(stack):
     assert_close(fit(model), fit_in_the_core(stack)[1])
 
 
+@only("tensorflow")
+@pytest.mark.parametrize(("size", "is_fused"), [(8, False), (2**14, True)])
+def test_xla_takes_only_large_variables_in_a_plain_graph(size, is_fused):
+    import tensorflow as tf  # noqa: PLC0415
+
+    params, grad = np.random.default_rng(0).standard_normal((2, size), "float32")
+    optimizer, variable, state = KerasOptimizer(DEEP), keras.Variable(params), DEEP.init(params)
+    optimizer.build([variable])
+    step = tf.function(lambda: optimizer.apply([tf.constant(grad)]))
+    for _ in range(3):
+        step()
+        state, params = DEEP.update(to.Grad(grad), state, params)
+    optimizer.eval()
+    assert_close([numpy(variable)], [DEEP.eval_params(state, params)])
+    assert ("XlaMustCompile" in str(step.get_concrete_function().graph.as_graph_def())) == is_fused
+
+
 @only("torch")
 @pytest.mark.filterwarnings("ignore")  # Dynamo has much to say about Keras.
 def test_torch_compile_leaves_the_kernels_alone():

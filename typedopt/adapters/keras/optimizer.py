@@ -299,15 +299,15 @@ class KerasOptimizer(private.WholeStep):
         if variables and not self.built:
             with keras.name_scope(self.name, caller=self):
                 self.build(variables)
-        if self._swap.variables and self._swap.variables.loads:
-            tensors.fused(self._swap.variables.loads.begin_step)
+        if (ours := self._swap.variables) and ours.loads:
+            tensors.fused(ours.loads.begin_step, ours.given)
         if tensors.in_place():
             self._host_rate.begin_step(self)
 
     @tensors.uncompiled
     def _end_step(self) -> None:
-        if self._swap.variables and self._swap.variables.loads:
-            tensors.fused(self._swap.variables.loads.end_step)
+        if (ours := self._swap.variables) and ours.loads:
+            tensors.fused(ours.loads.end_step, ours.given)
         if tensors.in_place():
             self._host_rate.end_step(self)
 
@@ -368,7 +368,7 @@ class KerasOptimizer(private.WholeStep):
                 assign(variable, value)
 
         if stacks.suits_xla(self._stack, ours.template.state):
-            tensors.fused(update)
+            tensors.fused(update, ours.given)
         else:
             update()
 

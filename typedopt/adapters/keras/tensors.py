@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 BACKEND: str = keras.backend.backend()
 TRAINING_BACKENDS = ("jax", "tensorflow", "torch")
+_WORTH_XLA = 2**14  # Elements in a variable, on average.
 
 
 def uncompiled(function: F) -> F:
@@ -38,13 +40,13 @@ def unconverted(function: F) -> F:
     return cast("F", tf.autograph.experimental.do_not_convert(function))
 
 
-def fused(work: Callable[[], None]) -> None:
+def fused(work: Callable[[], None], variables: Sequence[Variable]) -> None:
     """Do some work on variables, as one XLA computation if this is a TensorFlow graph on a CPU.
 
     TensorFlow would make a pass over memory for each operation. On a GPU, Keras asks for XLA itself
-    wherever that works.
+    wherever that works. Small variables stay out, since XLA takes longer to lock each one.
     """
-    if BACKEND == "tensorflow":
+    if BACKEND == "tensorflow" and np.mean([math.prod(v.shape) for v in variables]) >= _WORTH_XLA:
         from typedopt.stubs.tensorflow import tf  # noqa: PLC0415 - Other back ends may lack it.
 
         on_cpu = all(each.device_type == "CPU" for each in tf.config.get_visible_devices())
