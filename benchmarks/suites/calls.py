@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import tempfile
+import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from benchmarks.harness import Options, Race, Run, time_in_turns
 from benchmarks.suites.adamw import OPTAX
 from benchmarks.table import OURS, Row, Table
 from benchmarks.workloads import ADAMW, WORKLOADS, Problem
+from typedopt.checkpoint.atomic import replacing
 
 OPTIMIZER = to.AdamW(**ADAMW)
 FUSED = functools.partial(torch.optim.AdamW, fused=True, **ADAMW)
@@ -92,7 +94,21 @@ def _others(problem: Problem, folder: Path) -> dict[str, tuple[Call, Call]]:
     def torch_load() -> None:
         peer.load_state_dict(torch.load(folder / "torch", weights_only=True)[0])
 
+    def torch_durably() -> None:
+        with replacing(folder / "durable") as file:
+            torch.save((peer.state_dict(), values), file)
+
+    rates = itertools.cycle([1e-2, 2e-2])
+
+    def torch_at_a_new_rate() -> None:
+        peer.param_groups[0]["lr"] = next(rates)
+        peer.step()
+
     return {
+        "`replace` and a step": (
+            lambda: to.replace(OPTIMIZER, lr=next(rates)).update_inplace(grads, state, params),
+            torch_at_a_new_rate,
+        ),
         "`init`": (lambda: OPTIMIZER.init(params), torch_init),
         "`eval_params`": (
             lambda: averaging.eval_params(averaged, params),
@@ -108,11 +124,24 @@ def _others(problem: Problem, folder: Path) -> dict[str, tuple[Call, Call]]:
             lambda: to.save(folder / "ours", OPTIMIZER, state, params),
             lambda: torch.save((peer.state_dict(), values), folder / "torch"),
         ),
+        "`save`, against a `torch.save` that is as durable": (
+            lambda: to.save(folder / "ours", OPTIMIZER, state, params),
+            torch_durably,
+        ),
         "`load`": (lambda: to.load(folder / "ours", OPTIMIZER, params), torch_load),
     }
 
 
-def tables(options: Options) -> Iterator[Table]:
+def _peak_of_load(params: dict, path: Path) -> float:
+    """Return the most memory that `load` holds, as a multiple of the file's size."""
+    tracemalloc.start()
+    to.load(path, OPTIMIZER, params)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / path.stat().st_size
+
+
+def tables(options: Options) -> Iterator[Table | str]:
     """Yield a table for each call, with AdamW on shapes that nothing was tuned on."""
     for race in (
         Race("`iterate`", _iterating, {"Optax, no donation": xla.jitted(OPTAX, donate=False)}),
@@ -124,10 +153,16 @@ def tables(options: Options) -> Iterator[Table]:
     ):
         yield race.table(options, DEFAULT)
     rows: dict[str, list[Row]] = {}
+    peaks = (
+        "### Peak memory of `load`, over the file's size\n\n| workload | peak |\n| --- | ---: |\n"
+    )
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads or DEFAULT:
-            for title, (ours, peer) in _others(Problem(WORKLOADS[name]), Path(folder)).items():
+            problem = Problem(WORKLOADS[name])
+            for title, (ours, peer) in _others(problem, Path(folder)).items():
                 runs = {OURS: Run(ours, None), "torch": Run(peer, None)}
                 seconds = time_in_turns(runs, options.rounds, options.seconds)
                 rows.setdefault(title, []).append(Row(name, seconds))
+            peaks += f"| {name} | {_peak_of_load(problem.params, Path(folder, 'ours')):.2f} |\n"
     yield from itertools.starmap(Table, rows.items())
+    yield peaks

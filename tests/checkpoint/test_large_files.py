@@ -1,5 +1,6 @@
-"""Arrays that are read straight into place, while another thread checks the file."""
+"""Arrays that are read straight into place, on threads that also check the file."""
 
+import os
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from stepping import assert_close, bits, train
 
 import typedopt as to
+from typedopt.checkpoint import container
 
 OPTIMIZER = to.Adam()
 
@@ -53,6 +55,17 @@ def test_a_large_bfloat16_tensor(tmp_path):
     params = torch.randn(2**20, generator=torch.Generator().manual_seed(0)).bfloat16()
     to.save(tmp_path / "run", OPTIMIZER, OPTIMIZER.init(params), params)
     assert torch.equal(to.load(tmp_path / "run", OPTIMIZER, torch.empty_like(params))[1], params)
+
+
+@pytest.mark.parametrize("key", ["params/wide", "state/Adam/v/small"])
+def test_a_file_that_is_cut_while_it_is_read(saved, key):
+    def read():
+        with container.read(saved[0]) as contents:
+            os.truncate(saved[0], 2**20)
+            return contents[key]
+
+    with pytest.raises(to.CheckpointError, match="became shorter"):
+        read()
 
 
 @pytest.mark.parametrize("old", [b"params/wide", b"progress", None])

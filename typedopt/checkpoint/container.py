@@ -14,11 +14,11 @@ import json
 import math
 import os
 import re
-import threading
 import urllib.parse
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import attrs
 import ml_dtypes
@@ -28,15 +28,14 @@ from numpy.typing import NDArray
 
 from typedopt.arrays import Array, Layout, Library, describe
 from typedopt.checkpoint.atomic import replacing
+from typedopt.checkpoint.pieces import LARGE, Pieces, begun
 from typedopt.errors import CheckpointError
 
-T = TypeVar("T")
 FilePath: TypeAlias = str | os.PathLike[str]
 
 FORMAT = 2
 _HEADER, _CHECKSUM, _CHECKSUM_BYTES = "typedopt", "crc32", 4
 _MAX_INDEX_BYTES = 100_000_000  # What safetensors will read.
-_BLOCK = 2**20  # Fewer bytes are worth neither a thread nor the saving of a copy.
 _CODES = {
     "bool": "BOOL",
     np.dtype(ml_dtypes.bfloat16).name: "BF16",
@@ -47,24 +46,8 @@ _CODES = {
 _DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 
 
-@contextlib.contextmanager
-def _beside(work: Callable[[], T], size: int) -> Iterator[Callable[[], T]]:
-    """Work on some bytes in another thread, if that pays. After the block, call for the result."""
-    results: list[T] = []
-
-    def attempt() -> None:
-        with contextlib.suppress(OSError):  # The caller meets it again.
-            results.append(work())
-
-    thread = threading.Thread(target=attempt)
-    if size >= _BLOCK:
-        with contextlib.suppress(RuntimeError):  # The interpreter is about to exit.
-            thread.start()
-    try:
-        yield lambda: results[0] if results else work()
-    finally:
-        if thread.is_alive():
-            thread.join()
+def _bytes(values: NDArray[np.generic]) -> memoryview:
+    return values.reshape(-1).view(np.uint8).data
 
 
 def write(path: FilePath, header: Mapping[str, object], arrays: Mapping[str, Array]) -> None:
@@ -74,20 +57,16 @@ def write(path: FilePath, header: Mapping[str, object], arrays: Mapping[str, Arr
     layouts = dict(sorted(layouts.items(), key=lambda each: -each[1].as_real().itemsize))
     index = _index(header, layouts)
     data = (
-        np.ascontiguousarray(layout.library.to_numpy(arrays[key])).reshape(-1).view(np.uint8).data
+        _bytes(np.ascontiguousarray(layout.library.to_numpy(arrays[key])))
         for key, layout in layouts.items()
     )
     start = memoryview(len(index).to_bytes(8, "little") + index)
     checksum = 0
-    with replacing(path) as file:
+    with replacing(path) as file, ThreadPoolExecutor(1) as thread:
         for part in itertools.chain([start], data):
-            if len(part) < _BLOCK:
-                checksum = zlib.crc32(part, checksum)
-                file.write(part)
-            else:
-                with _beside(functools.partial(zlib.crc32, part, checksum), len(part)) as summed:
-                    file.write(part)
-                checksum = summed()
+            summed = begun(thread, functools.partial(zlib.crc32, part, checksum), len(part))
+            file.write(part)
+            checksum = summed()
         file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
 
 
@@ -143,11 +122,17 @@ class Contents(Mapping[str, NDArray[np.generic]]):
 
     header: dict[str, Any]
     _file: io.BufferedReader
+    _pieces: Pieces
     _stored: dict[str, _Stored]
 
     def __getitem__(self, key: str) -> NDArray[np.generic]:
         values = np.empty(*self._stored[key][1:])
-        self._fill(values, key)
+        if values.nbytes >= LARGE:
+            self._begin(values, key)()
+        else:
+            self._file.seek(self._stored[key].start)
+            if self._file.readinto(_bytes(values)) != values.nbytes:
+                raise EOFError
         return values
 
     def __contains__(self, key: object) -> bool:
@@ -159,10 +144,9 @@ class Contents(Mapping[str, NDArray[np.generic]]):
     def __len__(self) -> int:
         return len(self._stored)
 
-    def _fill(self, values: NDArray[np.generic], key: str) -> None:
-        self._file.seek(self._stored[key].start)
-        if self._file.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
-            raise CheckpointError(_damaged(self._file.name, "it became shorter as it was read"))
+    def _begin(self, values: NDArray[np.generic], key: str) -> Callable[[], object]:
+        start = self._stored[key].start
+        return self._pieces.begin(start, start + values.nbytes, _bytes(values))
 
     def outline(self, key: str) -> NDArray[np.generic]:
         """Return zeros of an array's shape and dtype, which take no memory."""
@@ -170,22 +154,25 @@ class Contents(Mapping[str, NDArray[np.generic]]):
         return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=(0,) * len(shape))
 
     def load(self, key: str, library: Library, like: Array) -> Array:
-        """Do as `library.from_numpy`, but read straight into the new array where that can be."""
+        """Do as `library.from_numpy`, but read straight into the new array where that can be.
+
+        Its values may then arrive as late as the end of the block of `read`.
+        """
         _, shape, dtype = self._stored[key]
-        if math.prod(shape) * dtype.itemsize >= _BLOCK:
+        if math.prod(shape) * dtype.itemsize >= LARGE:
             layout, order = library.describe(like), tuple(range(len(shape)))
             in_memory = layout.device == "cpu" and library.header(layout)
             if in_memory and (layout.shape != shape or layout.order == order):
                 kept = attrs.evolve(layout, shape=shape, dtype=dtype.name, itemsize=dtype.itemsize)
                 array = library.allocator(kept.new(order))()
-                self._fill(library.to_numpy(array), key)
+                self._begin(library.to_numpy(array), key)
                 return array
         return library.from_numpy(self[key], like)
 
     def under(self, prefix: str) -> Contents:
         """Return the arrays whose keys have a prefix, without it."""
         found = {k.removeprefix(prefix): v for k, v in self._stored.items() if k.startswith(prefix)}
-        return Contents(self.header, self._file, found)
+        return Contents(self.header, self._file, self._pieces, found)
 
 
 @contextlib.contextmanager
@@ -194,7 +181,7 @@ def read(path: FilePath) -> Iterator[Contents]:
 
     Its checksum is computed meanwhile. If that is wrong, the block ends in that error and no other.
     """
-    with open(path, "rb") as file, open(path, "rb", buffering=0) as again:
+    with open(path, "rb") as file, io.FileIO(path) as first, io.FileIO(path) as second:
         metadata, entries = _entries(path)
         found = os.fstat(file.fileno())
         if not os.path.samestat(found, os.stat(path)):  # Another process has just saved.
@@ -202,14 +189,13 @@ def read(path: FilePath) -> Iterator[Contents]:
                 yield contents
             return
         header = _header(path, metadata)
-        try:
-            with _beside(functools.partial(_is_intact, again), found.st_size) as is_intact:
-                yield Contents(header, file, _located(entries, header, found.st_size))
-        except Exception:
-            if is_intact():
+        with contextlib.closing(Pieces([first, second])) as pieces:
+            try:
+                yield Contents(header, file, pieces, _located(entries, header, found.st_size))
+            except Exception:
+                _require_intact(file, pieces, found.st_size)
                 raise
-        if not is_intact():
-            raise CheckpointError(_damaged(path, "its checksum does not match"))
+            _require_intact(file, pieces, found.st_size)
 
 
 _Entry: TypeAlias = tuple[str, str, list[int]]  # An array's key, code and shape.
@@ -257,10 +243,11 @@ def _header(path: FilePath, metadata: Mapping[str, str]) -> dict[str, Any]:
     return header
 
 
-def _is_intact(file: io.FileIO) -> bool:
-    checksum, remaining = 0, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
-    block = memoryview(bytearray(min(remaining, _BLOCK)))
-    file.seek(0)
-    while length := file.readinto(block[:remaining]):
-        checksum, remaining = zlib.crc32(block[:length], checksum), remaining - length
-    return file.read() == checksum.to_bytes(_CHECKSUM_BYTES, "little")
+def _require_intact(file: io.BufferedReader, pieces: Pieces, size: int) -> None:
+    try:
+        checksum = pieces.checksum(size - _CHECKSUM_BYTES)
+    except EOFError:
+        raise CheckpointError(_damaged(file.name, "it became shorter as it was read")) from None
+    file.seek(size - _CHECKSUM_BYTES)
+    if file.read() != checksum.to_bytes(_CHECKSUM_BYTES, "little"):
+        raise CheckpointError(_damaged(file.name, "its checksum does not match")) from None

@@ -57,7 +57,7 @@ def test_xla_takes_only_large_variables_in_a_plain_graph(size, is_fused):
         step()
         state, params = DEEP.update(to.Grad(grad), state, params)
     optimizer.eval()
-    assert_close([numpy(variable)], [DEEP.eval_params(state, params)])
+    assert_close({"w": numpy(variable)}, {"w": DEEP.eval_params(state, params)})
     assert ("XlaMustCompile" in str(step.get_concrete_function().graph.as_graph_def())) == is_fused
 
 
