@@ -153,9 +153,7 @@ def tables(options: Options) -> Iterator[Table | str]:
     ):
         yield race.table(options, DEFAULT)
     rows: dict[str, list[Row]] = {}
-    peaks = (
-        "### Peak memory of `load`, over the file's size\n\n| workload | peak |\n| --- | ---: |\n"
-    )
+    peaks = []
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads or DEFAULT:
             problem = Problem(WORKLOADS[name])
@@ -163,6 +161,6 @@ def tables(options: Options) -> Iterator[Table | str]:
                 runs = {OURS: Run(ours, None), "torch": Run(peer, None)}
                 seconds = time_in_turns(runs, options.rounds, options.seconds)
                 rows.setdefault(title, []).append(Row(name, seconds))
-            peaks += f"| {name} | {_peak_of_load(problem.params, Path(folder, 'ours')):.2f} |\n"
+            peaks.append(f"{_peak_of_load(problem.params, Path(folder, 'ours')):.2f} on {name}")
     yield from itertools.starmap(Table, rows.items())
-    yield peaks
+    yield f"Peak memory of `load`, in multiples of the file's size: {', '.join(peaks)}.\n"

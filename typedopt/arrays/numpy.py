@@ -88,7 +88,10 @@ class NumPy(Library):
         return Header(0, _type_numbers(layout.dtype), 0, 1)
 
     def full(self, like: Array, shape: tuple[int, ...], dtype: str, value: complex) -> Array:
-        array = np.empty_like(like, dtype, "K", False, shape)
+        in_c_order = len(shape) < 2 or (type(like) is np.ndarray and like.flags.c_contiguous)
+        array = (
+            np.empty(shape, dtype) if in_c_order else np.empty_like(like, dtype, "K", False, shape)
+        )
         array.fill(value)
         return array
 
