@@ -220,6 +220,17 @@ def test_a_bad_gradient_is_skipped_by_a_guard_and_shows_without(bad, bundling):
         assert moved["second"][3].isnan()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("optimizer", [to.Lion(), to.Lion(beta1=0.25, beta2=0.25)], ids=name_of)
+def test_a_sign_is_right_for_any_gradient_and_after_it(optimizer, dtype, bundling):
+    grads = [normal(seed, dtype=dtype) for seed in (1, 2, 3)]
+    tiny = torch.finfo(dtype).tiny
+    odd = [math.inf, -math.inf, math.nan, 0, tiny, -tiny / 1000]
+    grads[0]["second"][:6] = torch.tensor(odd, dtype=dtype)
+    _, params = assert_like_the_oracle(optimizer, normal(0, dtype=dtype), grads, 1e-6)
+    assert params["second"].isnan().nonzero().tolist() == [[2]]
+
+
 @pytest.mark.parametrize(
     "optimizer", [STACK, to.AdamW(), to.AdamW(lr=1e-9), to.LAMB(weight_decay=0.1)], ids=name_of
 )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,21 +61,56 @@ def _scaled(each: Node) -> tuple[Node, Node] | None:
 
 def prepared(variant: Variant, replacements: Mapping[Node, Node]) -> Variant:
     """Replace some nodes, and find the forms that folding would make unrecognisable."""
+    survived = set(passes.loop_nodes([x for each in variant.nodes() for x in _tamed(each)]))
 
     def visit(old: Node, args: list[Node]) -> Node:
         each = node.with_args(old, args)
-        return _average(each) or _decay(each, variant.dtype) or each
+        return (
+            _average(each, survived)
+            or _decay(each, variant.dtype)
+            or _sign(each, variant.dtype)
+            or each
+        )
 
     return variant.rewritten(visit, replacements)
 
 
-def _average(each: Node) -> Node | None:
-    """Find β·a + (1 − β)·b. A parameter may be infinite, and then b − a would be NaN."""
+def _signed(each: Node) -> Node | None:
+    """Return x, if a node is what `ops.sign` makes of an array x."""
+    if each.op != "where" or each.args[2].op != "where" or not _is_array(x := each.args[2].args[2]):
+        return None
+    rest = node.where(node.apply("less", x, ZERO), node.constant(-1), x)
+    return x if each is node.where(node.apply("less", ZERO, x), ONE, rest) else None
+
+
+def _tamed(each: Node) -> Sequence[Node]:
+    """List the arrays that may be infinite, though not NaN, without an operation showing it."""
+    if x := _signed(each):
+        return [x]
+    found = each.args[1:] if each.op == "divide" else ()
+    return list(filter(_is_array, each.args if each.op in ("maximum", "minimum") else found))
+
+
+def _sign(each: Node, dtype: str) -> Node | None:
+    """Magnify and clip. Lists have no choices, and their own sign hides a NaN."""
+    if (x := _signed(each)) is None:
+        return None
+    huge = node.constant(2.0 ** (np.finfo(dtype).maxexp - 1))
+    x = _make("multiply", _make("multiply", x, huge), huge)
+    return _make("minimum", _make("maximum", x, node.constant(-1)), ONE)
+
+
+def _average(each: Node, survived: Collection[Node]) -> Node | None:
+    """Find β·a + (1 − β)·b. As a + (1 − β)·(b − a), an infinite a or parameter gives NaN."""
     first, second = map(_scaled, each.args) if each.op == "add" else (None, None)
     if not (first and second and _is_made_of(_SETTINGS, first[0])):
         return None
     reads = [buffer_of(n).name for n in passes.loop_nodes([each]) if n.op == "read"]
-    if PARAM in reads or second[0] is not node.apply("subtract", ONE, first[0]):
+    if (
+        PARAM in reads
+        or first[1] in survived
+        or second[0] is not node.apply("subtract", ONE, first[0])
+    ):
         return None
     return _make(LERP, first[1], second[1], second[0])
 
