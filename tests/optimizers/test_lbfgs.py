@@ -260,3 +260,25 @@ def test_a_frameworks_own_gradients(library):
     rest = to.minimize(LBFGS, function, first.params, state=first.state)
     assert rest.params["x"].tolist() == whole.params["x"].tolist()
     assert rest.state.step == whole.steps
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e20, 1e30])
+@pytest.mark.parametrize("pause", [3, 100])
+def test_float32_takes_gradients_whose_squares_are_out_of_its_range(scale, pause):
+    def scaled(x):
+        loss, grad = rosenbrock(x.astype("float64"))
+        return scale * loss, to.Grad((scale * grad).astype("float32"))
+
+    options = {"tolerance": 1e-3 * scale}
+    first = to.minimize(LBFGS, scaled, np.zeros(2, "float32"), max_steps=pause, **options)
+    result = to.minimize(LBFGS, scaled, first.params, state=first.state, **options)
+    assert (result.reason, result.params.dtype) == ("tolerance", "float32")
+    np.testing.assert_allclose(result.params, 1, atol=1e-2)
+
+
+@pytest.mark.parametrize("optimizer", [LBFGS, to.SGD(lr=0.1)])
+def test_an_empty_array_is_at_its_minimum(optimizer):
+    x, objective = np.zeros(0), boxed(lambda x: (0.0, x))
+    result = to.minimize(optimizer, objective, x)
+    assert (result.reason, result.steps, result.params.shape) == ("tolerance", 0, (0,))
+    assert to.update_with(optimizer, objective, optimizer.init(x), x)[1].shape == (0,)

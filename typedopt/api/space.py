@@ -68,16 +68,9 @@ class Space(Generic[P]):
         self._library: Library = layout.library if alone and layout.library.mutable else NUMPY
         self._like: Array = None if self._library is NUMPY else self._leaves[first]
         dtypes = sorted({real_part(each.dtype) for each in layouts.values()})
-        self._dtype, self.mixed = dtypes[-1], len(dtypes) > 1
-        self.eps, self.size = float(np.finfo(dtypes[0]).eps), 0
-        self._parts: list[_Part] = []
-        for leaf, layout in layouts.items():
-            start, self.size = self.size, self.size + layout.as_real().size
-            plain = layout.kind is np.ndarray and layout.dtype == self._dtype
-            self._parts.append(_Part(leaf, layout, slice(start, self.size), plain))
+        self.eps = float(np.finfo(dtypes[0]).eps)
+        self._lay_out(dtypes[-1])
         self._others = [leaf for leaf in range(len(self._leaves)) if leaf not in layouts]
-        self._bare = layout.shape if plain and not self._structure else None
-        self._gradient = self.zeros()
         self.subtract: Callable[..., Array] = cast("Array", self._library.xp).subtract
         # Unlike `dot`, `vdot` takes infinities without a warning.
         self.dot: Callable[[Array, Array], SupportsFloat] = np.vdot
@@ -85,6 +78,25 @@ class Space(Generic[P]):
         self.combine: Callable[[Table, Array], Array] = np.ndarray.dot
         if self._library is not NUMPY:
             self.dot, self.products, self.combine = self._dot, self._products, self._combine
+
+    def _lay_out(self, dtype: str) -> None:
+        self._dtype, self.mixed, self.size = dtype, self.eps > float(np.finfo(dtype).eps), 0
+        self._parts: list[_Part] = []
+        for leaf, layout in self._inventory.layouts.items():
+            start, self.size = self.size, self.size + layout.as_real().size
+            plain = layout.kind is np.ndarray and layout.dtype == dtype
+            self._parts.append(_Part(leaf, layout, slice(start, self.size), plain))
+        self._bare = layout.shape if plain and not self._structure else None
+        self._gradient = self.zeros()
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether vectors and tables are float32."""
+        return self._dtype != "float64"
+
+    def widen(self) -> None:
+        """Make new vectors and tables float64, for its range."""
+        self._lay_out("float64")
 
     def _dot(self, a: Array, b: Array) -> float:
         with self._library.exactly(a):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Generic, final
+from typing import Annotated, Generic, cast, final
 
 import attrs
 import numpy as np
@@ -17,6 +17,7 @@ _Share = Annotated[float, rules.Interval(0, 1, open_low=True, open_high=True)]
 _NOISE = 4  # The roundings by which a loss may be off.
 _HIDDEN = 1000  # A failed step that was to change so few roundings has met the limit of precision.
 _PATIENCE = 10  # So have this many steps in a row that lower neither the loss nor the gradient.
+_LEAST, _MOST = 1e-30, 1e30  # With a squared gradient beyond these, float32 may lose a product.
 
 
 @attrs.frozen(eq=False)
@@ -131,13 +132,15 @@ class _History(Generic[P]):
 
     def __init__(self, m: int, space: rules.Space[P], state: LBFGSState[P] | None) -> None:
         self._m, self._space, n = m, space, 1 + 2 * m
+        # A leaf that has just joined a torch optimizer has a blank copy.
+        kept = max(space.copies(state.products) if state else [np.zeros(3)], key=lambda e: e[0])
+        if float(kept.max()) > _MOST or 0 < float(kept[2]) < _LEAST:  # That one is g·g.
+            space.widen()
         self._rows, self._table = space.zeros(n), space.table(n + 3, n)
         self.pairs, self._newest = 0, n - 2
         if state:
             space.vector(state.s, self._rows[1::2])
             space.vector(state.y, self._rows[2::2])
-            # A leaf that has just joined a torch optimizer has a blank copy.
-            kept = max(space.copies(state.products), key=lambda each: each[0])
             if kept[0]:
                 self.pairs, self._newest = int(kept[0]), int(kept[1])
                 self._table[:n] = kept[2:].reshape(n, n)
@@ -198,7 +201,11 @@ class _Run(Generic[P]):
         self, settings: LBFGS, space: rules.Space[P], state: LBFGSState[P] | None, params: P
     ) -> None:
         self._settings, self._space, self._step = settings, space, state.step if state else 0
-        self._history = _History(settings.history_size, space, state)
+        self._begin(state, params)
+
+    def _begin(self, state: LBFGSState[P] | None, params: P) -> None:
+        space = self._space
+        self._history = _History(self._settings.history_size, space, state)
         self._x = self._direction = space.vector(params)
         self.loss, g = space.evaluate(self._x)
         with np.errstate(all="ignore"):
@@ -214,7 +221,7 @@ class _Run(Generic[P]):
     def is_level(self, tolerance: float) -> bool:
         if self._square > 2 * tolerance * tolerance * self._space.size:
             return False
-        return float(abs(self._history.g).max()) <= tolerance
+        return bool((abs(self._history.g) <= tolerance).all())
 
     def _along(self, t: float) -> tuple[float, float]:
         space, direction = self._space, self._direction
@@ -228,7 +235,17 @@ class _Run(Generic[P]):
         self._trial = x, loss, g, slope
         return loss, slope
 
+    def _widen(self) -> None:
+        """Go on in float64, unless the gradient is really zero or infinite."""
+        g = self._history.g
+        if self._space.size and 0 < float(abs(g).max()) < math.inf and self._space.is_narrow:
+            state, params = cast("LBFGSState[P]", self.state()), self.params()
+            self._space.widen()
+            self._begin(state, params)
+
     def advance(self) -> rules.Stall | None:
+        if self._square > _MOST or self._square < _LEAST:
+            self._widen()
         settings, space, history = self._settings, self._space, self._history
         if not math.isfinite(self.loss + self._square):
             return "non_finite"
