@@ -1,6 +1,7 @@
 import enum
 import json
 import math
+import pickle
 import sys
 import types
 
@@ -234,3 +235,17 @@ def test_classes_made_by_a_function_are_not_confused():
     with pytest.raises(to.HyperparameterError, match="pass the one that you mean"):
         round_trip(to.SGD(lr=one()))
     assert round_trip(to.SGD(lr=one()), classes=[one]).lr(0) == 1
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "added"),
+    [
+        (to.RMSprop(lr=0.5), ["initial_accumulator"]),
+        (to.Muon(lr=0.5), ["ns_coefficients", "split", "neuron_beta", "batch_axes"]),
+        (to.SOAP(lr=0.5), ["batch_axes"]),
+    ],
+)
+def test_a_pickle_from_before_a_field_was_added_has_its_default(optimizer, added, monkeypatch):
+    old = {name: each for name, each in optimizer.__getstate__().items() if name not in added}
+    monkeypatch.setattr(type(optimizer), "__getstate__", lambda _: old)
+    assert pickle.loads(pickle.dumps(optimizer)) == optimizer

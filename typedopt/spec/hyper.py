@@ -213,12 +213,17 @@ class Configured:
 
     if not TYPE_CHECKING:  # Checkers go by the `__init__` that attrs writes.
 
-        def __new__(cls, *_, **keywords):
+        def __new__(cls, *arguments, **keywords):
             """Name the fields that stand for torch's `betas`."""
             if "betas" in keywords and "betas" not in (names := attrs.fields_dict(cls)):
                 betas = " and ".join(name for name in names if name.startswith("beta"))
                 raise TypeError(f"{cls.__name__} has no 'betas'{betas and '; give it '}{betas}")
-            return object.__new__(cls)
+            new = object.__new__(cls)
+            # Unpickling gives no arguments, and a pickle lacks the fields added since.
+            for field in () if arguments or keywords else getattr(cls, "__attrs_attrs__", ()):
+                if field.default is not attrs.NOTHING and type(field.default) is not attrs.Factory:
+                    object.__setattr__(new, field.name, field.default)
+            return new
 
     @final
     def __attrs_post_init__(self) -> None:
