@@ -59,7 +59,7 @@ def _rounded(flat: torch.Tensor) -> int:
 
 def is_same(now: int, then: int) -> bool:
     """Tell whether two fingerprints are equal. A stored one may lack the last part."""
-    return (now - then) % 2**_ROUNDED == 0
+    return (now - then) % (1 << _ROUNDED) == 0
 
 
 def may_match(now: int, then: int, *, unsure: bool = True) -> bool:

@@ -310,7 +310,7 @@ def _read(
     if SCALE in row:
         row[SCALE] = _SCALE.number(row[SCALE], f" in {subject}")
         if isinstance(group[SCALE], float) and type(group[SCALE]) is not Scale:
-            group[SCALE] = Scale(row[SCALE])
+            group[SCALE] = Scale(group[SCALE])
     table: dict[int, float] = {}
     for key, indices in route.tunable.items():
         if key not in group:

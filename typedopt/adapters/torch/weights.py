@@ -110,7 +110,8 @@ class Weights:
         hook = Hook(self._after_backward)
         for param, memo in self.memos.items():
             if memo.holds is _Holds.POINT and param.requires_grad:
-                self._backward_hooks.append(param.register_post_accumulate_grad_hook(hook))
+                register: Callable[..., RemovableHandle] = param.register_post_accumulate_grad_hook
+                self._backward_hooks.append(register(hook))
 
     def unwatch_backward(self) -> None:
         """Undo `watch_backward`."""
