@@ -19,6 +19,7 @@ from typedopt.arrays.symbolic import F, Symbolic
 
 # JAX leaves these untyped.
 _opaque: Callable[[Array], Array] = jax.lax.optimization_barrier
+_pcast: Callable[..., Array] = jax.lax.pcast
 _spec: Callable[..., PartitionSpec] = PartitionSpec
 
 _FEW = 8  # So few leaves seldom have one shape.
@@ -73,6 +74,14 @@ def _is_automatic(array: Array) -> bool:
     return isinstance(array, jax.core.Tracer) and bool(_typed(array).mesh.auto_axes)
 
 
+def _varying(array: Array, like: Array) -> Array:
+    """Inside `shard_map`, let an array's type vary between devices as another's does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return array
+    theirs, own = (cast("Array", jax.typeof(each)).mat.varying for each in (like, array))
+    return _pcast(array, tuple(theirs - own), to="varying")
+
+
 def _settled(array: Array, like: Array) -> Array:
     """Outside a trace, undo the compiler's choice to shard a replicated array."""
     if isinstance(array, jax.core.Tracer) or not like.committed or array.sharding == like.sharding:
@@ -115,7 +124,7 @@ class Jax(Symbolic):
                 )
             # Rules rely on broadcasting, also where a user forbids it in the model.
             with jax.numpy_rank_promotion("allow"):
-                return cast("list[Array]", compute(arrays))
+                return list(map(_varying, cast("list[Array]", compute(arrays)), old))
 
         def settled(arrays: Sequence[Array]) -> list[Array]:
             return list(map(_settled, step(arrays), [arrays[place] for place in places]))
@@ -149,7 +158,8 @@ class Jax(Symbolic):
             # It shards an array like those that it is computed from, and a constant is from none.
             source = jnp.sum(jnp.real(like), axes, keepdims=True)
             array = jnp.where(_opaque(True), array, source.astype(dtype))
-        return array
+        # A loop's carry keeps its type, and any slot may come to depend on the leaves.
+        return _varying(array, like)
 
     def copy(self, array: Array, dtype: str | None = None) -> Array:
         # A buffer of its own, since one that two arguments share cannot be donated.
@@ -181,7 +191,7 @@ class Jax(Symbolic):
     def branch(self, test: Array, compute: Callable[[], list[Array]]) -> list[Array] | None:
         shapes = jax.eval_shape(compute)
         results: list[Array] = jax.lax.cond(
-            test, compute, lambda: [jnp.zeros(each.shape, each.dtype) for each in shapes]
+            test, compute, lambda: [_varying(jnp.zeros(e.shape, e.dtype), e) for e in shapes]
         )
         return results
 

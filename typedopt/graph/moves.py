@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 from typedopt.graph import node
 from typedopt.graph.node import ONE, ZERO, Node, Scope
+from typedopt.graph.tensor import Tensor
 
 _SUMS = ("add", "subtract")
 _INFINITY = node.constant(math.inf)
@@ -80,6 +81,26 @@ def displacement(new: Node, old: Node) -> Node:
         return node.where(test, displacement(a, old), displacement(b, old))
     found = _swapped(new, old, ZERO, scaled=False) or _swapped(new, old, ZERO, scaled=True)
     return found or node.recorded("subtract", new, old)
+
+
+def addend(new: Node, old: Node, precision: float) -> Node:
+    """Do as `displacement`, so that the rounded sum with `old` keeps any bound that clips `new`."""
+    if new.op != "where" or new is old:
+        return displacement(new, old)
+    test, chosen, other = new.args
+    move = addend(chosen, old, precision)
+    if test.op == "less" and {*test.args} == {chosen, _unclipped(other)}:
+        reached, inward = Tensor(old) + Tensor(move), precision * abs(Tensor(move))
+        is_low = test.args[1] is chosen
+        misses = reached < Tensor(chosen) if is_low else reached > Tensor(chosen)
+        move = node.where(misses.node, (Tensor(move) + (inward if is_low else -inward)).node, move)
+    return node.where(test, move, addend(other, old, precision))
+
+
+def _unclipped(value: Node) -> Node:
+    """Return a value without the bound that it is held to, if there is one."""
+    test = value.args[0] if value.op == "where" else value
+    return value.args[2] if test.op == "less" and {*test.args} == {*value.args[1:]} else value
 
 
 def without_decay(move: Node, param: Node, grads: Collection[Node]) -> tuple[Node, Node]:

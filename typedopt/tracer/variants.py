@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
+import numpy as np
 
 from typedopt import trees
 from typedopt.errors import RuleError
@@ -284,7 +285,7 @@ class Tracer:
             result = new.node if trace.afresh else moves.with_infinities(new.node, whole)
             outputs = precision.split(result, param, as_move=as_move)
             if as_move and param.dtype not in HALVES:
-                outputs[param] = moves.displacement(new.node, old.node)
+                outputs[param] = moves.addend(new.node, old.node, float(np.finfo(dtype).eps))
             for layer, traced in zip(self._layers, state_layers(state), strict=True):
                 outputs.update(layer.writes(traced, leaf, old.node, new.node))
             for buffer, values in self._candidates.items():

@@ -3,6 +3,7 @@
 As a script, it makes the runs on four devices with sharded parameters.
 """
 
+import functools
 import tempfile
 
 import equinox as eqx
@@ -168,8 +169,28 @@ def check_annotated_parameters():
     assert (specs.inner.m["bias"], specs.grad_norm["bias"]) == (PartitionSpec("x"), PartitionSpec())
 
 
+def check_a_whole_run_on_each_device():
+    def run(tx, params):
+        def step(carried, _):
+            updates, state = tx.update(carried[1], *carried)
+            return (state, optax.apply_updates(carried[1], updates)), None
+
+        return jax.lax.scan(step, (tx.init(params), params), length=3)[0][1]
+
+    mesh, rows = jax.make_mesh((4,), ("x",), (AxisType.Auto,)), PartitionSpec("x")
+    for opt in (
+        to.MovingAverage(to.ClipByGlobalNorm(to.AdamW(lr=0.1))),
+        to.SkipNonFinite(to.ClipByNorm(to.ScheduleFreeAdamW(lr=0.1))),
+        to.Accumulate(to.SOAP(lr=0.1), 2),
+    ):
+        alone = functools.partial(run, as_optax(opt))
+        found = jax.jit(jax.shard_map(alone, mesh=mesh, in_specs=rows, out_specs=rows))(X)
+        assert_close(jnp.split(found, 4)[1], alone(jnp.split(X, 4)[1]))
+
+
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
+    check_a_whole_run_on_each_device()
     check_annotated_parameters()
     check_shardings(AxisType.Explicit)
     check_shardings(AxisType.Auto)

@@ -205,3 +205,18 @@ def test_mistakes_are_named():
         as_optax(optax.adam(0.1))
     with pytest.raises(to.TreeError, match="found 0"):
         state_of(optax.adam(0.1).init(PARAMS))
+
+
+@pytest.mark.parametrize(("low", "high"), [(1e-8, 0.1), (-0.3, -1e-8)])
+def test_no_rounding_takes_a_parameter_out_of_its_box(low, high):
+    start = jnp.linspace(-3, 3, 400)
+    tx = as_optax(to.MovingAverage(to.ProjectToBox(to.SGD(lr=1.0), low, high)))
+
+    @jax.jit
+    def step(params, grads):
+        return optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
+
+    for push, bound in [(10, low), (-10, high)]:
+        params = step(start, jnp.full(400, push, "float32"))
+        assert np.float32(low) <= params.min() <= params.max() <= np.float32(high)
+        np.testing.assert_allclose(params, bound, atol=1e-6)
