@@ -7,7 +7,7 @@ serves both inside and outside a rule. Every function passes NaN on.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import TypeAlias, TypeGuard, TypeVar, cast, overload
+from typing import TypeGuard, TypeVar, cast, overload
 
 from typedopt.errors import RuleError
 from typedopt.graph import context, node, noise
@@ -47,7 +47,7 @@ __all__ = [
 ]
 
 T = TypeVar("T", Tensor, float)
-Axis: TypeAlias = int | tuple[int, ...] | None
+type Axis = int | tuple[int, ...] | None
 
 
 def _elementwise(op: str, *operands: Operand) -> Operand:

@@ -4,6 +4,7 @@ import math
 import pickle
 import sys
 import types
+from typing import Annotated
 
 import attrs
 import numpy as np
@@ -12,6 +13,7 @@ from catalog import EVERYTHING, name_of
 from test_schedules import EXAMPLES
 
 import typedopt as to
+from typedopt import rules
 from typedopt import schedules as s
 
 
@@ -249,3 +251,26 @@ def test_a_pickle_from_before_a_field_was_added_has_its_default(optimizer, added
     old = {name: each for name, each in optimizer.__getstate__().items() if name not in added}
     monkeypatch.setattr(type(optimizer), "__getstate__", lambda _: old)
     assert pickle.loads(pickle.dumps(optimizer)) == optimizer
+
+
+type Share = Annotated[float, rules.Interval(0, 1)]
+type Maybe[T] = T | None
+type Nested = float | tuple[Nested, ...]
+
+
+@attrs.frozen
+class Aliased(s.Schedule):
+    share: Maybe[Share]
+    nested: Nested = 0.0
+
+    def at(self, step):
+        return self.share
+
+
+def test_fields_are_read_through_type_statements():
+    lr = {"class": "Aliased", "share": "1e-1", "nested": [["1e-2"]]}
+    found = to.from_config({"class": "SGD", "lr": lr}, classes=[Aliased])
+    assert found.lr == Aliased(0.1, ((0.01,),))
+    assert Aliased(None).share is None
+    with pytest.raises(to.HyperparameterError, match=r"share must be in \[0, 1\]"):
+        Aliased(2.0)

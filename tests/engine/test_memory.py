@@ -1,9 +1,7 @@
-"""What the user drops is freed at once, and what the engine keeps is safe to fork with."""
+"""What the user drops is freed at once."""
 
 import contextlib
-import functools
 import gc
-import sys
 import weakref
 
 import attrs
@@ -106,15 +104,3 @@ def test_replace_keeps_the_plans_of_such_an_optimizer(monkeypatch):
     gc.collect()
     optimizer.update_inplace(to.Grad(np.ones(2)), state, param)
     assert param.tolist() == [-3.5, -3.5]
-
-
-def test_no_cached_property_has_a_lock_that_a_fork_could_leave_taken():
-    modules = [each for name, each in sys.modules.items() if name.startswith("typedopt.")]
-    kinds = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
-    locked = [
-        f"{kind.__name__}.{name}"
-        for kind in kinds
-        for name, each in vars(kind).items()
-        if type(each) is functools.cached_property and kind.__module__.startswith("typedopt.")
-    ]
-    assert locked == [], "use typedopt.stubs.memo.cached_property"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Generic, Literal, TypeAlias, TypeVar, final
+from typing import Generic, Literal, TypeVar, final
 
 import attrs
 
@@ -21,7 +21,7 @@ from typedopt.spec.state import AnyState, State
 P = TypeVar("P")
 O = TypeVar("O", bound=Optimizer)
 
-Reason: TypeAlias = (
+type Reason = (
     Literal["tolerance", "loss_tolerance", "max_steps", "max_evaluations", "callback"] | Stall
 )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Generic, SupportsFloat, TypeAlias, TypeVar
+from typing import Generic, SupportsFloat, TypeVar
 
 from typedopt.arrays import library_of
 from typedopt.spec.grad import Grad
@@ -12,7 +12,7 @@ from typedopt.spec.inventory import summary
 
 P = TypeVar("P")
 
-ValueAndGrad: TypeAlias = Callable[[P], tuple[SupportsFloat, Grad[P]]]
+type ValueAndGrad[P] = Callable[[P], tuple[SupportsFloat, Grad[P]]]
 
 CALLS = (
     "call typedopt.minimize(optimizer, value_and_grad, params), or for one update "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Never, Protocol, Self, SupportsFloat, TypeAlias, TypeVar, final, overload
+from typing import Any, Never, Protocol, Self, SupportsFloat, TypeVar, final, overload
 
 from typedopt.backends import array
 from typedopt.engine.analysis import Mode
@@ -25,7 +25,7 @@ P_contra = TypeVar("P_contra", contravariant=True)
 S_co = TypeVar("S_co", covariant=True)
 O = TypeVar("O", bound="Optimizer")
 
-Given: TypeAlias = SupportsFloat | Grad[P] | Grad[None] | None
+type Given[P] = SupportsFloat | Grad[P] | Grad[None] | None
 
 # Looking up an enum's member takes a tenth of a microsecond.
 _INPLACE, _PURE, _EVAL = Mode.INPLACE, Mode.PURE, Mode.EVAL

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Generic, Literal, Never, Protocol, SupportsFloat, TypeAlias, TypeVar, cast, final
+from typing import Generic, Literal, Never, Protocol, SupportsFloat, TypeVar, cast, final
 
 from typedopt import trees
 from typedopt.api.objective import CALLS, Objective, ValueAndGrad
@@ -28,7 +28,7 @@ P_co = TypeVar("P_co", covariant=True)
 
 LOSS = "loss"  # The input that whoever calls the objective gives by itself.
 
-Stall: TypeAlias = Literal["precision", "line_search", "non_finite"]
+type Stall = Literal["precision", "line_search", "non_finite"]
 """Why a run cannot go on."""
 
 

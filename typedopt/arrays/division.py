@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from typedopt.arrays.functions import Array
 
-Region: TypeAlias = tuple[range, ...]  # The indices along each axis.
-Message: TypeAlias = tuple[int, Array]  # The other process's rank, and what goes or comes.
+type Region = tuple[range, ...]  # The indices along each axis.
+type Message = tuple[int, Array]  # The other process's rank, and what goes or comes.
 
 
 class Team(Protocol):

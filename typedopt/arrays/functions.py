@@ -6,9 +6,9 @@ Each does what NumPy's of that name does, with the arguments that are listed her
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeVar
 
-Array: TypeAlias = Any  # An array of whichever library. It never reaches a caller untyped.
+type Array = Any  # An array of whichever library. It never reaches a caller untyped.
 A = TypeVar("A")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -15,7 +16,6 @@ from numpy.typing import NDArray
 from typedopt.arrays.division import Division
 from typedopt.arrays.functions import Array, Functions
 from typedopt.graph.storage import real_part
-from typedopt.stubs import memo
 
 
 class Shard(Protocol):
@@ -81,7 +81,7 @@ class Layout:
         """The layout of what this process holds."""
         return self.part or self
 
-    @memo.cached_property
+    @functools.cached_property
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
@@ -91,7 +91,7 @@ class Layout:
         """Whether it holds floating-point numbers, of a supported kind or not."""
         return "float" in self.dtype or "complex" in self.dtype
 
-    @memo.cached_property
+    @functools.cached_property
     def span(self) -> tuple[int, int]:
         """The range of bytes that the elements lie in, relative to the first element."""
         reaches = [s * (n - 1) for s, n in zip(self.strides, self.shape, strict=True)]
@@ -99,7 +99,7 @@ class Layout:
             return 0, 0
         return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.itemsize
 
-    @memo.cached_property
+    @functools.cached_property
     def order(self) -> tuple[int, ...]:
         """The axes, from the slowest in memory to the fastest."""
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis])))

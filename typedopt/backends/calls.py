@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -15,12 +14,10 @@ from typedopt.backends.sharing import whole_shape
 from typedopt.errors import RuleError
 from typedopt.graph.variant import TRACED, Function
 
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 # Like `cpu.replay.Replay` and `cpu.replay.recorded`.
-Replay: TypeAlias = Callable[[Sequence[Array], Shape], list[Array]]
-Recorder: TypeAlias = Callable[
-    [Function, Sequence[Shape | None], Sequence[Shape], Layout], Replay | None
-]
+type Replay = Callable[[Sequence[Array], Shape], list[Array]]
+type Recorder = Callable[[Function, Sequence[Shape | None], Sequence[Shape], Layout], Replay | None]
 
 
 class Caller:

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, cast
 
 import attrs
 import numpy as np
@@ -66,7 +66,7 @@ class Memory:
 
 
 # Reads one value for each leaf of a family.
-Reader: TypeAlias = Callable[[Memory], list[Array]]
+type Reader = Callable[[Memory], list[Array]]
 
 
 class Temporaries(NamedTuple):

@@ -15,11 +15,10 @@ import threading
 from collections.abc import Callable
 from itertools import compress
 from types import FrameType
-from typing import TypeAlias
 
 from typedopt.stubs import signals
 
-_Handler: TypeAlias = Callable[[int, FrameType | None], object]
+type _Handler = Callable[[int, FrameType | None], object]
 
 _NUMBERS = sorted(map(int, signal.valid_signals()))
 

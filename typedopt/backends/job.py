@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import attrs
 
@@ -109,4 +109,4 @@ def renumbered(tasks: Sequence[Task]) -> tuple[list[Task], dict[int, int]]:
 
 # Runs a job and returns its new arrays, if it makes any. If an array is not as the job
 # describes it, the runner returns None and writes nothing.
-Runner: TypeAlias = Callable[[tuple[Array, ...]], Sequence[Array] | None]
+type Runner = Callable[[tuple[Array, ...]], Sequence[Array] | None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -27,7 +27,7 @@ from typedopt.graph import node, stages
 from typedopt.graph.node import Scope
 from typedopt.graph.variant import Buffer, Variant
 
-Build: TypeAlias = Callable[[Job], Runner]
+type Build = Callable[[Job], Runner]
 
 
 class _Vector(NamedTuple):
@@ -39,7 +39,7 @@ class _Vector(NamedTuple):
 
 
 # A vector, or a leaf's number with one of its temporaries.
-_Key: TypeAlias = _Vector | tuple[int, Buffer]
+type _Key = _Vector | tuple[int, Buffer]
 
 
 def _variants(job: Job) -> list[Variant]:

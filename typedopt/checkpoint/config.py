@@ -7,7 +7,7 @@ import math
 import reprlib
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import attrs
 import numpy as np
@@ -16,11 +16,11 @@ from typedopt.api.editing import did_you_mean
 from typedopt.api.optimizer import Optimizer
 from typedopt.checkpoint.classes import class_named, name_of
 from typedopt.errors import HyperparameterError
-from typedopt.spec.hyper import Configured, fields_of
+from typedopt.spec.hyper import Configured, fields_of, unaliased
 from typedopt.spec.schedule import Schedule
 from typedopt.trees import MAX_DEPTH
 
-Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
+type Json = bool | int | float | str | list[Json] | dict[str, Json] | None
 
 CLASS = "class"  # A keyword, so no field has this name.
 
@@ -134,13 +134,15 @@ def _holds_strings(options: tuple[object, ...]) -> bool:
     return tuple[str, ...] in options and str not in options
 
 
-def _kinds(hints: Iterable[object]) -> Iterator[type]:
+def _kinds(hints: Iterable[object], outer: tuple[object, ...] = ()) -> Iterator[type]:
     """Yield every class that some annotations mention, and those of their literals."""
-    for hint in hints:
+    for hint in map(unaliased, hints):
+        if hint in outer:  # An alias may mention itself.
+            continue
         origin, args = typing.get_origin(hint), typing.get_args(hint)
         if isinstance(kind := origin or hint, type):
             yield kind
-        yield from map(type, args) if origin is typing.Literal else _kinds(args)
+        yield from map(type, args) if origin is typing.Literal else _kinds(args, (*outer, hint))
 
 
 def _value(

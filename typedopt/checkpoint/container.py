@@ -18,7 +18,7 @@ import urllib.parse
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import attrs
 import ml_dtypes
@@ -31,7 +31,7 @@ from typedopt.checkpoint.atomic import replacing
 from typedopt.checkpoint.pieces import LARGE, Pieces, begun
 from typedopt.errors import CheckpointError
 
-FilePath: TypeAlias = str | os.PathLike[str]
+type FilePath = str | os.PathLike[str]
 
 FORMAT = 2
 _HEADER, _CHECKSUM, _CHECKSUM_BYTES = "typedopt", "crc32", 4
@@ -198,7 +198,7 @@ def read(path: FilePath) -> Iterator[Contents]:
             _require_intact(file, pieces, found.st_size)
 
 
-_Entry: TypeAlias = tuple[str, str, list[int]]  # An array's key, code and shape.
+type _Entry = tuple[str, str, list[int]]  # An array's key, code and shape.
 
 
 def _entries(path: FilePath) -> tuple[dict[str, str], list[_Entry]]:

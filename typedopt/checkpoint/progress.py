@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Mapping
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import attrs
 
@@ -18,7 +18,7 @@ from typedopt.spec.rebuilding import rebuilt, unchecked
 from typedopt.spec.schedule import Schedule
 
 O = TypeVar("O", bound=Optimizer)
-Progress: TypeAlias = Mapping[str, Mapping[str, object]]
+type Progress = Mapping[str, Mapping[str, object]]
 
 
 def progress_of(optimizer: Optimizer, layer_keys: list[str]) -> dict[str, dict[str, Json]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from typedopt.trees.access import UNSEEN, Script
 
 # Takes the gradient, state, parameters, `Stack` and run-time values. It returns None, having
 # changed nothing, if they are not what it was made for.
-Plan: TypeAlias = Callable[..., Any]
+type Plan = Callable[..., Any]
 
 
 def used_values(job: Job) -> frozenset[object]:

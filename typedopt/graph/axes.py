@@ -6,13 +6,13 @@ Such a value is *reduced*, and back ends keep one copy of it. Axes are counted f
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, cast
 
 from typedopt.graph import node
 from typedopt.graph.node import Node, Scope
 from typedopt.graph.variant import buffer_of
 
-Axes: TypeAlias = frozenset[int]
+type Axes = frozenset[int]
 
 
 class Along(NamedTuple):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import attrs
 
@@ -64,7 +64,7 @@ class Tally:
     lines: tuple[Node, ...] = ()
 
 
-Phase: TypeAlias = Sweep | Tally
+type Phase = Sweep | Tally
 
 
 @attrs.frozen

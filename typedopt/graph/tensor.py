@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from typing import ClassVar, NoReturn, TypeAlias, final
+from typing import ClassVar, NoReturn, final
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from typedopt.errors import RuleError
 from typedopt.graph import node
 from typedopt.graph.node import Node
 
-Operand: TypeAlias = "Tensor | float"
+type Operand = Tensor | float
 
 
 @final

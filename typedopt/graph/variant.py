@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple, cast
 
@@ -9,7 +10,6 @@ import attrs
 
 from typedopt.graph import node
 from typedopt.graph.node import Node, Scope
-from typedopt.stubs import memo
 
 
 @attrs.frozen(cache_hash=True)
@@ -114,18 +114,18 @@ class Variant:
         terms = tuple((total, next(values)) for total, _ in self.terms)
         return attrs.evolve(self, outputs=outputs, terms=terms)
 
-    @memo.cached_property
+    @functools.cached_property
     def calls(self) -> tuple[Node, ...]:
         """Its calls of functions on whole arrays."""
         return tuple(each for each in self.nodes() if each.op == node.CALL)
 
-    @memo.cached_property
+    @functools.cached_property
     def has_axes(self) -> bool:
         """Whether any of its values is reduced along axes."""
         slots = (buffer.axes for buffer in self.buffers)
         return any(slots) or any(each.op == node.ALONG for each in self.nodes())
 
-    @memo.cached_property
+    @functools.cached_property
     def buffers(self) -> tuple[Buffer, ...]:
         """The buffers that it reads or writes."""
         read = [buffer_of(each) for each in self.nodes() if each.op == "read"]

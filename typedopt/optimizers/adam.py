@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias, final
+from typing import Literal, final
 
 import attrs
 
 from typedopt import ops, rules
 from typedopt.rules import Optimizer, P, Step, Tensor
 
-Moments: TypeAlias = tuple[Tensor, Tensor, Tensor | None]
+type Moments = tuple[Tensor, Tensor, Tensor | None]
 
 
 def adam(

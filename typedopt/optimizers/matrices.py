@@ -6,16 +6,16 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeGuard, TypeVar
+from typing import Any, Literal, NamedTuple, TypeGuard, TypeVar
 
 from typedopt import rules
 from typedopt.rules import Algebra, Matrix, Optimizer, Role
 
 T = TypeVar("T")
 
-Shape: TypeAlias = tuple[int, ...]
-Layout: TypeAlias = Literal["auto", "out_in", "in_out"]
-BatchAxes: TypeAlias = int | tuple[tuple[str, int], ...]
+type Shape = tuple[int, ...]
+type Layout = Literal["auto", "out_in", "in_out"]
+type BatchAxes = int | tuple[tuple[str, int], ...]
 
 
 class Matrices(NamedTuple):

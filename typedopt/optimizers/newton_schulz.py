@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from typedopt import rules
 from typedopt.optimizers.matrices import frozen
 from typedopt.rules import Algebra, Matrix
 
-Quintic: TypeAlias = tuple[float, float, float]
+type Quintic = tuple[float, float, float]
 """The a, b and c of a step, which takes each singular value s to a·s + b·s³ + c·s⁵."""
-Coefficients: TypeAlias = Literal["polar_express"] | tuple[Quintic, ...] | None
+type Coefficients = Literal["polar_express"] | tuple[Quintic, ...] | None
 
 # Amsel, Persson, Musco and Gower, "The Polar Express", 2025: the best steps for s in [0.001, 1].
 _OPTIMAL = (

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated, ClassVar, TypeAlias, final
+from typing import Annotated, ClassVar, final
 
 import attrs
 
 from typedopt import ops, rules
 from typedopt.rules import Optimizer, P, Step, Tensor
 
-_Weight: TypeAlias = Annotated[rules.Hyper, rules.Interval(0, 1, open_low=True)]
+type _Weight = Annotated[rules.Hyper, rules.Interval(0, 1, open_low=True)]
 
 
 @attrs.frozen(eq=False)
@@ -121,7 +121,7 @@ class ScheduleFreeAdamW(Optimizer):
         return _average(state, param, step)
 
 
-_EitherState: TypeAlias = ScheduleFreeSGDState[Tensor] | ScheduleFreeAdamWState[Tensor]
+type _EitherState = ScheduleFreeSGDState[Tensor] | ScheduleFreeAdamWState[Tensor]
 
 
 def _start(params: P) -> tuple[P, P, P, P, P]:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Literal, TypeAlias, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from typedopt import ops
 from typedopt.rules import Interval, Tensor
 
 T = TypeVar("T", Tensor, float)
 
-Amount: TypeAlias = Annotated[float, Interval(0)]
-Factor: TypeAlias = Annotated[float, Interval(0, 1)]
-Shape: TypeAlias = Literal["linear", "cosine", "sqrt"]
+type Amount = Annotated[float, Interval(0)]
+type Factor = Annotated[float, Interval(0, 1)]
+type Shape = Literal["linear", "cosine", "sqrt"]
 
 
 def progress(step: T, steps: T | float) -> T:

@@ -6,7 +6,7 @@ import enum
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast, final
+from typing import Any, ClassVar, Generic, TypeVar, cast, final
 
 import attrs
 import numpy as np
@@ -21,7 +21,7 @@ from typedopt.spec.shortcuts import Call, Shortcut
 from typedopt.spec.sparse import RowsLeaf
 
 P = TypeVar("P")
-Scalar: TypeAlias = float | np.float32
+type Scalar = float | np.float32
 
 _INERT = (type(None), str, bytes, enum.Enum)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import re
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, SupportsFloat, TypeAlias, cast, final
+from typing import TYPE_CHECKING, Annotated, Literal, SupportsFloat, cast, final
 
 import attrs
 
@@ -16,7 +17,7 @@ from typedopt.arrays import Array, library_of
 from typedopt.arrays.symbolic import Symbolic, is_symbolic
 from typedopt.errors import HyperparameterError, RuleError
 from typedopt.spec.traced import Traced
-from typedopt.stubs.memo import cached_property, per_class
+from typedopt.stubs.memo import per_class
 
 
 @attrs.frozen
@@ -47,23 +48,23 @@ class Interval:
 
 
 # A schedule may return a framework's scalar. Those of Optax are typed to return any number.
-_Schedulable: TypeAlias = float | Callable[[int], SupportsFloat | complex]
+type _Schedulable = float | Callable[[int], SupportsFloat | complex]
 
-Hyper: TypeAlias = Annotated[_Schedulable, Interval()]
+type Hyper = Annotated[_Schedulable, Interval()]
 """A finite number, or a function from the number of updates applied so far to one."""
-NonNegative: TypeAlias = Annotated[_Schedulable, Interval(0)]
+type NonNegative = Annotated[_Schedulable, Interval(0)]
 """A `Hyper` that is at least 0."""
-Positive: TypeAlias = Annotated[_Schedulable, Interval(0, open_low=True)]
+type Positive = Annotated[_Schedulable, Interval(0, open_low=True)]
 """A `Hyper` above 0."""
-Decay: TypeAlias = Annotated[_Schedulable, Interval(0, 1, open_high=True)]
+type Decay = Annotated[_Schedulable, Interval(0, 1, open_high=True)]
 """A `Hyper` in [0, 1), such as the beta of a moving average."""
-Fraction: TypeAlias = Annotated[_Schedulable, Interval(0, 1)]
+type Fraction = Annotated[_Schedulable, Interval(0, 1)]
 """A `Hyper` in [0, 1]."""
-Count: TypeAlias = Annotated[int, Interval(0)]
+type Count = Annotated[int, Interval(0)]
 """An integer that is at least 0."""
-Period: TypeAlias = Annotated[int, Interval(1)]
+type Period = Annotated[int, Interval(1)]
 """An integer that is at least 1."""
-Patterns: TypeAlias = tuple[str, ...] | list[str]
+type Patterns = tuple[str, ...] | list[str]
 """Regular expressions, each searched for in a leaf's name."""
 
 
@@ -83,15 +84,15 @@ class Field:
     options: tuple[object, ...]
     interval: Interval | None
 
-    @cached_property
+    @functools.cached_property
     def origins(self) -> list[object]:
         """The generic class of each option, such as `Callable` or `Literal`, or None."""
         return list(map(typing.get_origin, self.options))
 
-    @cached_property
+    @functools.cached_property
     def takes_patterns(self) -> bool:
         """Whether its annotation is `Patterns`."""
-        return set(self.options) == set(typing.get_args(Patterns))
+        return set(self.options) == set(typing.get_args(unaliased(Patterns)))
 
     def number(self, value: object, when: str = "") -> float:
         """Return a value as a Python number, if it is one that the field allows."""
@@ -171,7 +172,19 @@ def patterns(label: str, value: object) -> tuple[str, ...]:
     return tuple(value)
 
 
+def unaliased(hint: object) -> object:
+    """Return what an annotation stands for, if a `type` statement named it."""
+    alias = typing.get_origin(hint) or hint
+    if not isinstance(alias, typing.TypeAliasType):
+        return hint
+    value = alias.__value__
+    if (given := typing.get_args(hint)) and (free := getattr(value, "__parameters__", ())):
+        value = value[tuple(given[alias.__type_params__.index(each)] for each in free)]
+    return unaliased(value)
+
+
 def _options(hint: object) -> tuple[tuple[object, ...], Interval | None]:
+    hint = unaliased(hint)
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         options, interval = _options(args[0])

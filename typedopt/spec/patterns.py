@@ -10,7 +10,7 @@ from typing import Final, get_args
 
 import attrs
 
-from typedopt.spec.hyper import Field, Patterns, fields_of
+from typedopt.spec.hyper import Field, Patterns, fields_of, unaliased
 from typedopt.spec.layers import Layer, layers
 
 FEWER_THAN_TWO_AXES: Final = "<fewer than two axes>"
@@ -31,7 +31,7 @@ def name_patterns(optimizer: Layer) -> Iterator[tuple[Layer, Field, str]]:
     """Yield each pattern in a stack's fields that goes by name, after its layer and its field."""
     for layer in layers(optimizer):
         for field in fields_of(type(layer)):
-            if {*field.options} >= {*get_args(Patterns)}:
+            if {*field.options} >= {*get_args(unaliased(Patterns))}:
                 patterns = getattr(layer, field.name) or ()
                 yield from ((layer, field, p) for p in patterns if p != FEWER_THAN_TWO_AXES)
             elif BY_PATTERN.keys() <= attrs.fields_dict(type(layer))[field.name].metadata.keys():

@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import ClassVar, Literal, NamedTuple, TypeAlias, final
+from typing import ClassVar, Literal, NamedTuple, final
 
-Kind: TypeAlias = Literal["hidden", "embedding", "head", "other"]
+type Kind = Literal["hidden", "embedding", "head", "other"]
 KINDS: tuple[Kind, ...] = ("hidden", "embedding", "head", "other")  # Stores keep the index.
 
 

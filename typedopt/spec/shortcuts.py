@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from typedopt.backends.cpu import formulas
 from typedopt.backends.cpu.formulas import Formula
 from typedopt.trees.access import Script
 
-Call: TypeAlias = Callable[[Array, Any, Any], Any]  # Of a number and two trees.
+type Call = Callable[[Array, Any, Any], Any]  # Of a number and two trees.
 
 # About the seconds that it takes to write a plan, and those for each leaf.
 _PRICE, _LEAF_PRICE = 1e-3, 1e-4

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import types
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -22,11 +23,10 @@ from typedopt.spec.rebuilding import outline, rebuilt, unchecked
 from typedopt.spec.schedule import Formulas, Schedule, T
 from typedopt.spec.state import STEP
 from typedopt.spec.traced import Traced, value_of
-from typedopt.stubs import memo
 
 L_co = TypeVar("L_co", bound=Layer, covariant=True)
 
-Numbers: TypeAlias = dict[str, Any]
+type Numbers = dict[str, Any]
 
 WEIGHT = 0  # The first run-time value is the call's `weight`; the hyperparameters follow.
 _WEIGHT_FIELD = Field("weight", "weight", (float,), Interval(0))
@@ -132,7 +132,7 @@ class Stack(Generic[L_co]):
             return values
         return _with(self.values.copy(), WEIGHT, _WEIGHT_FIELD.given(weight))
 
-    @memo.cached_property
+    @functools.cached_property
     def formulas(self) -> Formulas:
         """The settings that are `Schedule`s, for a step that cannot read its clocks."""
         settings = self.scheduled.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar, cast
 
 import attrs
 
@@ -74,7 +74,7 @@ class State(Planned, Record, Generic[P, O]):
         return self
 
 
-AnyState: TypeAlias = State[Any, Any]
+type AnyState = State[Any, Any]
 
 
 class StateOf(Protocol[P, O, T_co]):

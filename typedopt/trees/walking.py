@@ -13,7 +13,7 @@ import inspect
 import operator
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import attrs
 
@@ -24,7 +24,7 @@ from typedopt.trees import pytrees, registration
 from typedopt.trees.pytrees import has_axes
 
 T = TypeVar("T")
-Leaf: TypeAlias = Any
+type Leaf = Any
 
 MAX_DEPTH = 100  # Of the parameters.
 DEEPEST = 2 * MAX_DEPTH  # A state has its layers above its slots.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Generic, TypeAlias, final
+from typing import Annotated, Generic, final
 
 import attrs
 
@@ -10,7 +10,7 @@ from typedopt import ops, rules
 from typedopt.rules import O, Optimizer, P, Step, Tensor
 
 # An infinite limit clips nothing, and leaves the norm to be logged.
-_Limit: TypeAlias = Annotated[rules.Hyper, rules.Interval(0, open_low=True, finite=False)]
+type _Limit = Annotated[rules.Hyper, rules.Interval(0, open_low=True, finite=False)]
 
 
 @attrs.frozen(eq=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,9 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from typedopt import rules
 from typedopt.rules import P, Step, Tensor
 
-Given: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
+type Given = ArrayLike | Mapping[str, ArrayLike]
 """A number or an array for every leaf, or a mapping from patterns to those."""
-LeafValues: TypeAlias = tuple[tuple[str, object], ...]
+type LeafValues = tuple[tuple[str, object], ...]
 """Patterns, each with a number or with nested tuples of them. None stands for the default."""
 
 

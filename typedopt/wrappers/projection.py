@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Generic, TypeAlias, final
+from typing import Annotated, Generic, final
 
 import attrs
 import numpy as np
@@ -13,7 +13,7 @@ from typedopt.rules import O, Optimizer, P, Step, Tensor
 from typedopt.wrappers import leaf_values as leaves
 from typedopt.wrappers.leaf_values import Given, LeafValues
 
-_Bound: TypeAlias = Annotated[rules.Hyper, rules.Interval(finite=False)]
+type _Bound = Annotated[rules.Hyper, rules.Interval(finite=False)]
 
 
 @attrs.frozen(eq=False)

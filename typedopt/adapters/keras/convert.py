@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from typedopt.adapters.keras.optimizer import KerasOptimizer
 from typedopt.stubs import keras as base
 from typedopt.stubs.keras import LearningRateSchedule, Variable, keras
 
-_Theirs: TypeAlias = Any  # Each class has attributes of its own.
+type _Theirs = Any  # Each class has attributes of its own.
 
 
 def _betas(k: _Theirs) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import importlib
 import operator
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from typedopt.arrays import Array
 from typedopt.stubs import keras as base
@@ -17,7 +17,7 @@ from typedopt.stubs.keras import Variable, keras
 _scopes = importlib.import_module("keras.src.backend.common.stateless_scope")
 
 # Where `save_own_variables` writes: a group of an HDF5 file, with some of a dict's methods.
-Store: TypeAlias = Any
+type Store = Any
 
 # Unlike `value`, it looks at no scope. On JAX it is None while a trainer has the array.
 tensor_in: Callable[[Variable], Array] = operator.attrgetter("_value")

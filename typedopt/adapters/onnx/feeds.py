@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TypeAlias, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from typedopt.spec.state import State, TrainState
 
 P = TypeVar("P")
 O = TypeVar("O", bound=Optimizer)
-Feeds: TypeAlias = dict[str, NDArray[np.generic]]
+type Feeds = dict[str, NDArray[np.generic]]
 
 PARAMS, STATE, GRADS = "params/", "state/", "grads/"
 

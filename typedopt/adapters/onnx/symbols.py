@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -75,7 +74,7 @@ class Symbol(Opaque):
         return Symbol("Slice", (stop - start,), self.dtype, (self, *bounds))
 
 
-Operand: TypeAlias = Symbol | ArrayLike
+type Operand = Symbol | ArrayLike
 
 
 def constant(value: ArrayLike, dtype: str | None = None) -> Symbol:

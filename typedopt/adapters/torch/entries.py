@@ -10,7 +10,7 @@ import collections
 import functools
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,10 +31,9 @@ from typedopt.spec.inventory import summary
 from typedopt.spec.roles import Role
 from typedopt.spec.slots import Slot
 from typedopt.spec.state import AnyState
-from typedopt.stubs import memo
 from typedopt.tracer.template import initial_array
 
-Entry: TypeAlias = dict[str, Any]
+type Entry = dict[str, Any]
 
 FORMAT, VERSION = "_format", 2
 # A preview only shows what the state will be like, and is never adopted. A waiting parameter has
@@ -132,7 +131,7 @@ class Assembled:
         slots = tuple([array for array in self._arrays if array is not None])
         return Listing(self._blueprint.form, slots, tuple(map(leaves.__getitem__, self.places)))
 
-    @memo.cached_property
+    @functools.cached_property
     def entries(self) -> dict[str, Entry]:
         """Each leaf's slots, by its name."""
         views = _views(self.places, self._arrays)

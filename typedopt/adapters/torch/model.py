@@ -40,7 +40,7 @@ class Buffer(NamedTuple):
 
     def tensor(self) -> Any:
         """Return what is there now, which may be None."""
-        return self.holder[self.key] if self.key in self.holder else None  # noqa: SIM401
+        return self.holder[self.key] if self.key in self.holder else None
 
 
 class Hook:

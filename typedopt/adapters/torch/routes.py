@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias, get_origin
+from typing import Any, get_origin
 
 from typedopt.api.optimizer import Optimizer
 from typedopt.api.searching import evaluates
@@ -12,7 +12,7 @@ from typedopt.spec.hyper import fields_of
 from typedopt.spec.layers import HasDecay, Layer, holds_layers, inner_optimizers, layers
 from typedopt.spec.stack import Setting, Stack
 
-Group: TypeAlias = dict[str, Any]
+type Group = dict[str, Any]
 
 SCALE, USE_MUON = "lr_scale", "use_muon"
 # Keys that change a step in torch.optim or its like. Any other is the user's or a scheduler's.

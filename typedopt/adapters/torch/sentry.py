@@ -10,7 +10,7 @@ import collections
 import ctypes
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +21,7 @@ _MARGIN = 2.0
 _FIRST_GUESS = 0.01  # The size of a step relative to the weights', until one has been seen.
 _FULL_WATCH = 2  # For so many steps every parameter is sampled. Later, one and those edited.
 
-_Sample: TypeAlias = torch.Tensor | bytes
+type _Sample = torch.Tensor | bytes
 
 
 class _History(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
 
 import attrs
 import torch
@@ -58,7 +57,7 @@ class Memo:
         return _Holds.TRAINING if match(self.trained) else _Holds.UNKNOWN
 
 
-Packed: TypeAlias = tuple[bool, dict[torch.Tensor, Memo], dict[str, torch.Tensor]]
+type Packed = tuple[bool, dict[torch.Tensor, Memo], dict[str, torch.Tensor]]
 
 
 class Weights:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import attrs
 import numpy as np
@@ -24,7 +24,7 @@ from typedopt.graph.node import Node, Scope
 from typedopt.graph.storage import widened
 from typedopt.graph.variant import SALT, SIZE, Buffer, Variant, buffer_of
 
-_Roots: TypeAlias = tuple[tuple[Node, str], ...]  # Each with the dtype that it is wanted in.
+type _Roots = tuple[tuple[Node, str], ...]  # Each with the dtype that it is wanted in.
 
 _MAX_FOLDINGS = 16  # For each job.
 

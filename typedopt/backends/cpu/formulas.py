@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,9 +16,9 @@ from typedopt.graph.tensor import Tensor
 from typedopt.graph.variant import PARAM, Buffer, Variant, hyperparameter
 
 # A function of a number and of one leaf from each tree. It takes arrays and tensors alike.
-Formula: TypeAlias = Callable[..., Array]
+type Formula = Callable[..., Array]
 # Takes that number and the leaves, leaf by leaf. It returns None if any has another layout.
-Sweep: TypeAlias = Callable[[float, tuple[Array, ...]], Sequence[Array] | None]
+type Sweep = Callable[[float, tuple[Array, ...]], Sequence[Array] | None]
 
 _DTYPES = (np.dtype("float32"), np.dtype("float64"))
 _SUM = Buffer("sum", Scope.LEAF, "float64")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from typedopt.backends.cpu.records import ADD, MULTIPLY, PRODUCT, ROUND, SYMMETRIC
 from typedopt.graph.variant import TRACED, Function
 
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 # Computes a number from a call's arguments.
-Formula: TypeAlias = Callable[[Sequence[Any]], float]
+type Formula = Callable[[Sequence[Any]], float]
 
 
 @attrs.define(eq=False)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from typedopt.backends.kernels.native.primitives import Ir, call_named
 from typedopt.stubs.numba import ir
 
-Number: TypeAlias = "Real | float | Fraction"
+type Number = Real | float | Fraction
 
 
 def _arithmetic(name: str, *, swapped: bool = False) -> Callable[[Real, Number], Real]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from typedopt.backends.foreach import rewriting
 
-Function: TypeAlias = Callable[..., Sequence[Tensor]]
+type Function = Callable[..., Sequence[Tensor]]
 
 # Copy tensors into one vector, in C order; and view a vector as tensors like some others.
 flatten: Callable[[Sequence[Tensor]], Tensor] = _flatten_dense_tensors

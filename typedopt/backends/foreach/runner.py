@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ _MOST_ARRANGEMENTS = 16
 # host's. The numbers of more go to the device as vectors.
 _MOST_GROUPS = 4
 
-_Kind: TypeAlias = tuple[Variant, bool]  # And whether the leaf has a gradient.
+type _Kind = tuple[Variant, bool]  # And whether the leaf has a gradient.
 
 
 def _own_values(task: Task) -> tuple[tuple[Node, Node], ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from typedopt.graph.node import Node, Scope
 from typedopt.graph.operations import compute
 from typedopt.graph.variant import SALT, SIZE, Buffer, buffer_of
 
-Scalar: TypeAlias = Tensor | float
+type Scalar = Tensor | float
 _MOST_CONSTANTS = 1024
 _LARGEST = float(np.finfo(np.float32).max)
 

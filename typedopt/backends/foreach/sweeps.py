@@ -29,7 +29,6 @@ from typedopt.graph import node, precision
 from typedopt.graph.node import Node, Scope
 from typedopt.graph.operations import OPERATIONS
 from typedopt.graph.variant import GRAD, LISTED, Buffer, buffer_of
-from typedopt.stubs import memo
 
 
 class _Value:
@@ -123,7 +122,7 @@ class Sweep:
         """Return 0, 1, 2 and so on."""
         return torch.arange(stop, dtype=torch.int32, device=self.device)
 
-    @memo.cached_property
+    @functools.cached_property
     def owners(self) -> Tensor:
         """For each element of the joined leaves, the number of its task."""
         sizes = [0] * len(self.job.tasks)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from typedopt.backends.kernels import loader
 
-Table: TypeAlias = NDArray[np.floating]
-Loops: TypeAlias = Callable[[Table, int, int], None]
+type Table = NDArray[np.floating]
+type Loops = Callable[[Table, int, int], None]
 
 _SIGNATURE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import platform
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from typedopt.stubs.numba import (
     types,
 )
 
-Ir: TypeAlias = Any  # An LLVM builder, value or type, or a Numba type.
+type Ir = Any  # An LLVM builder, value or type, or a Numba type.
 F = TypeVar("F")
 R = TypeVar("R")
 
