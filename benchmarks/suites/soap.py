@@ -1,6 +1,9 @@
 """SOAP beside pytorch-optimizer's."""
 
+import dataclasses
+import functools
 import itertools
+import timeit
 from collections.abc import Iterator
 
 import pytorch_optimizer
@@ -9,10 +12,11 @@ import torch
 import typedopt as to
 from benchmarks.contenders import pytorch
 from benchmarks.contenders.leaves import LIBRARIES, leaves_of, on_leaves_of
-from benchmarks.harness import Contender, Options, Race, Run
-from benchmarks.table import Table
-from benchmarks.workloads import STANDARD, Problem
+from benchmarks.harness import Contender, Options, Race, Run, require_agreement
+from benchmarks.table import OURS, Row, Table
+from benchmarks.workloads import STANDARD, WORKLOADS, Problem
 
+PEER = "pytorch-optimizer"
 # A vocabulary's side is left out, as is usual.
 SOAP = {"lr": 1e-2, "max_precondition_dim": 4096}
 
@@ -58,13 +62,39 @@ def races() -> Iterator[Race]:
         yield Race(
             f"SOAP, ten steps, {library} leaves",
             in_periods(on_leaves_of(library, to.SOAP(**SOAP)), first_steps=1),
-            {"pytorch-optimizer": in_periods(package_soap(library))},
+            {PEER: in_periods(package_soap(library))},
             targets=dict.fromkeys(STANDARD, 1.0),
             tolerance=0.02,  # The first steps are like signs, which rounding flips.
         )
 
 
+def single_steps(library: str, name: str) -> Table:
+    """Time one step that refreshes the bases and one that does not, where ten would take too long.
+
+    The first gradient is zero, since its eigenvectors are found quickly. A product or a QR
+    decomposition takes as long in those bases as in any.
+    """
+    problem, hyper = Problem(WORKLOADS[name]), SOAP | {"precondition_frequency": 2}
+    problem.redraw(0.0)
+    theirs = pytorch.eager(functools.partial(pytorch_optimizer.SOAP, **hyper))
+    runs = {OURS: on_leaves_of(library, to.SOAP(**hyper))(problem), PEER: theirs(problem)}
+    times = []
+    for _ in range(3):
+        times.append({label: timeit.timeit(run.step, number=1) for label, run in runs.items()})
+        problem.redraw(1.0)
+    require_agreement(problem, {label: run.result for label, run in runs.items()}, 0.02)
+    _, plain, refreshing = times
+    ten = {label: 9 * plain[label] + refreshing[label] for label in runs}
+    rows = [Row("a step", plain), Row("a step with a refresh", refreshing), Row("9 and 1", ten, 1)]
+    return Table(f"SOAP on {name}, {library} leaves", rows, "ms")
+
+
 def tables(options: Options) -> Iterator[Table]:
-    """Yield each race's table. 124M takes an hour and 16 GB, so it has to be asked for."""
-    for race in races():
-        yield race.table(options, [name for name in STANDARD if name != "124M"])
+    """Yield each race's table. 124M takes minutes and 12 GB, so it has to be asked for."""
+    names = [name for name in options.workloads or STANDARD if name != "124M"]
+    if names:
+        for race in races():
+            yield race.table(dataclasses.replace(options, workloads=tuple(names)))
+    if "124M" in options.workloads:
+        for library in reversed(LIBRARIES):
+            yield single_steps(library, "124M")
