@@ -11,8 +11,11 @@ from benchmarks.contenders.leaves import LIBRARIES, on_leaves_of
 from benchmarks.harness import Options, Race, Run
 from benchmarks.table import Table
 from benchmarks.workloads import STANDARD, Problem
+from typedopt.backends.kernels.target import multiplies_bfloat16
 
 LR = 1e-2
+# Without instructions for bfloat16, PyTorch's products are up to 60 times as slow as in float32.
+_MOST_EMULATED = 10**6
 AS_IN_OPTAX = to.Muon(
     lr=LR,
     weight_decay=0,
@@ -23,8 +26,10 @@ AS_IN_OPTAX = to.Muon(
 )
 
 
-def torch_muon(problem: Problem) -> Run:
+def torch_muon(problem: Problem) -> Run | None:
     """Step PyTorch's Muon, and its fused AdamW for the vectors."""
+    if problem.size > _MOST_EMULATED and not multiplies_bfloat16():
+        return None
     params = pytorch.parameters(problem)
     muon = torch.optim.Muon([p for p in params if p.ndim == 2], LR)
     adamw = torch.optim.AdamW([p for p in params if p.ndim != 2], LR, weight_decay=0.1, fused=True)

@@ -5,7 +5,10 @@ import functools
 import itertools
 import timeit
 from collections.abc import Iterator
+from unittest import mock
 
+import attrs
+import numpy as np
 import pytorch_optimizer
 import torch
 
@@ -68,22 +71,45 @@ def races() -> Iterator[Race]:
         )
 
 
+def _ours_from_identities(library: str, problem: Problem, hyper: dict) -> Run:
+    optimizer, (grads, params) = to.SOAP(**hyper), leaves_of(library, problem)
+    few_grads, few = leaves_of(
+        library, Problem([(1,) * len(each.shape) for each in params.values()])
+    )
+    counted, _ = optimizer.update(few_grads, optimizer.init(few), few)  # Its clocks are at 1.
+    start = optimizer.init(params)
+    slots = ("m", "v", "left", "right", "left_basis", "right_basis")
+    state = attrs.evolve(counted, **{slot: getattr(start, slot) for slot in slots})
+    for basis in (*state.left_basis.values(), *state.right_basis.values()):
+        if basis is not None:
+            np.fill_diagonal(np.asarray(basis), 1)
+    return Run(functools.partial(optimizer.update_inplace, grads, state, params), params.values)
+
+
+def _theirs_from_identities(problem: Problem, hyper: dict) -> Run:
+    params = pytorch.parameters(problem)
+    optimizer = pytorch_optimizer.SOAP(params, **hyper)
+    optimizer.get_orthogonal_matrix = lambda grams: [torch.eye(len(each)) for each in grams]
+    with mock.patch.object(torch, "tensordot", return_value=torch.zeros(())):  # L and R stay 0.
+        optimizer.step()
+    return Run(optimizer.step, lambda: [param.detach() for param in params])
+
+
 def single_steps(library: str, name: str) -> Table:
     """Time one step that refreshes the bases and one that does not, where ten would take too long.
 
-    The first gradient is zero, since its eigenvectors are found quickly. A product or a QR
-    decomposition takes as long in those bases as in any.
+    So would the first eigenvectors, so both start from identities, in which the work is the same.
+    Our first step also makes its plan.
     """
     problem, hyper = Problem(WORKLOADS[name]), SOAP | {"precondition_frequency": 2}
-    problem.redraw(0.0)
-    theirs = pytorch.eager(functools.partial(pytorch_optimizer.SOAP, **hyper))
-    runs = {OURS: on_leaves_of(library, to.SOAP(**hyper))(problem), PEER: theirs(problem)}
-    times = []
-    for _ in range(3):
-        times.append({label: timeit.timeit(run.step, number=1) for label, run in runs.items()})
-        problem.redraw(1.0)
+    runs = {
+        OURS: _ours_from_identities(library, problem, hyper),
+        PEER: _theirs_from_identities(problem, hyper),
+    }
+    plain = {label: timeit.timeit(run.step, number=1) for label, run in runs.items()}
+    problem.redraw(1.0)
+    refreshing = {label: timeit.timeit(run.step, number=1) for label, run in runs.items()}
     require_agreement(problem, {label: run.result for label, run in runs.items()}, 0.02)
-    _, plain, refreshing = times
     ten = {label: 9 * plain[label] + refreshing[label] for label in runs}
     rows = [Row("a step", plain), Row("a step with a refresh", refreshing), Row("9 and 1", ten, 1)]
     return Table(f"SOAP on {name}, {library} leaves", rows, "ms")
