@@ -16,9 +16,10 @@ IDLE, ASLEEP, POSTED, RUNNING, AWAITED = range(5)
 PRODUCT, SYMMETRIC, MULTIPLY, ADD, ROUND = range(5)
 # The first memories of a replay. After those of the results come those of the arguments.
 TEMPORARIES, CONSTANTS, RESULTS = range(3)
-# A product's tile fills the registers, a panel of this depth the first cache, and a block's rows
-# make it worth copying the panel there.
-TILE_ROWS, BLOCK_DEPTH, BLOCK_ROWS = 6, 128, 192
+# A product's tile fills the registers, and a panel of this depth most of the first cache.
+TILE_ROWS, BLOCK_DEPTH = 6, 128 if vector_bytes() == 64 else 256
+# The rows of a copied block are so far apart that they fall into different sets of that cache.
+BLOCK_PITCH = BLOCK_DEPTH + 16
 
 
 def panel_width(itemsize: int) -> int:
@@ -104,7 +105,9 @@ class Instruction:
     matrices: int
     rows: int
     columns: int
-    depth: int  # A product's inner length, or else the rows of a piece.
+    depth: int  # A product's inner length.
+    height: int  # A piece's rows.
+    span: int  # In a product, a piece's columns: whole panels.
     out_memory: int  # The result is contiguous.
     out: int
     a_memory: int

@@ -20,21 +20,25 @@ from typedopt.backends.cpu import records
 from typedopt.backends.cpu.pool import MAX_THREADS, POOL, allowed_threads, team_for
 from typedopt.backends.cpu.recording import Operation, Recording, Shape, Value
 from typedopt.backends.cpu.records import (
-    BLOCK_DEPTH,
-    BLOCK_ROWS,
+    BLOCK_PITCH,
     CONSTANTS,
     RESULTS,
     TEMPORARIES,
+    TILE_ROWS,
     Agenda,
     panel_width,
 )
 from typedopt.backends.kernels import loader
 from typedopt.backends.kernels.records import Record
-from typedopt.backends.kernels.target import vector_bytes
+from typedopt.backends.kernels.target import multiplies_bfloat16, vector_bytes
 from typedopt.graph.variant import Function
 
 _WORK_PER_THREAD = 2**20  # In multiplications.
 _PIECE = 2**14  # The elements of a sum that a thread claims at once.
+# A product's piece copies its operands, so it should be as large as the second cache and a fair
+# division allow.
+_BLOCK_ROWS, _NARROWEST, _WIDEST, _PIECES_PER_THREAD = 192, 64, 192, 4
+_PRODUCTS = records.PRODUCT, records.SYMMETRIC
 # Beyond so many multiplications in one product, the library's may run on hardware that ours do not
 # use: an ARM processor's matrix unit, or instructions for bfloat16.
 _MOST_WITH_NARROW_VECTORS, _MOST_IN_BFLOAT16 = 2**17, 2**24
@@ -76,15 +80,26 @@ def _placed(recording: Recording) -> Places:
     return places
 
 
+def _evenly(length: int, most: int, unit: int) -> int:
+    """Return the length, in whole units, of as few equal parts as are no longer than `most`."""
+    return unit * math.ceil(length / math.ceil(length / most) / unit)
+
+
+def _piece(each: Operation, size: int) -> tuple[int, int]:
+    """Return the rows and the columns of what a thread claims at once."""
+    _, rows, columns = each.shape
+    if each.op not in _PRODUCTS:
+        return -(-_PIECE // columns), columns
+    height, width = _evenly(rows, _BLOCK_ROWS, TILE_ROWS), panel_width(size)
+    across = math.ceil(_PIECES_PER_THREAD * allowed_threads() * height / rows)
+    return height, _evenly(columns, min(max(columns // across, _NARROWEST), _WIDEST), width)
+
+
 def _instruction(each: Operation, places: Places, size: int) -> list[int]:
     """Return the fields of an `Instruction`."""
-    count, rows, columns = each.shape
-    if each.op in (records.PRODUCT, records.SYMMETRIC):
-        depth, pieces = each.depth, -(-rows // BLOCK_ROWS) * -(-columns // panel_width(size))
-    else:
-        depth = -(-_PIECE // columns)
-        pieces = -(-rows // depth)
-    fields = [each.op, count * pieces, *each.shape, depth]
+    (count, rows, columns), (height, span) = each.shape, _piece(each, size)
+    pieces = count * -(-rows // height) * -(-columns // span)
+    fields = [each.op, pieces, *each.shape, each.depth, height, span]
     for value, start, strides in ((each.out, 0, ()), each.a, each.b):
         memory, place = places[value]
         fields += [memory, *(size * n for n in (place + start, *strides))]
@@ -145,7 +160,9 @@ class Replay:
         )
         self._temporary_bytes = _in_lines(size * max(ends, default=0))
         self.strides = np.array([self._temporary_bytes, 0, *(size * v.size for v in arrays)])
-        self.scratch_bytes = (BLOCK_DEPTH + BLOCK_ROWS) * panel_width(size) * size
+        pieces = [_piece(each, size) for each in recording.operations if each.op in _PRODUCTS]
+        lengths = [(height + span) * BLOCK_PITCH + height * span for height, span in pieces]
+        self.scratch_bytes = _in_lines(size * max(lengths, default=0))
         self._formulas = list(recording.numbers.values())
         self._arguments = {n: shape for n, shape in enumerate(shapes) if shape is not None}
         self._numbers = [n for n, shape in enumerate(shapes) if shape is None]
@@ -221,7 +238,7 @@ def recorded(
     except (TypeError, AttributeError, ValueError):  # If the fault is its own, a real call says so.
         return None
     most = math.inf if vector_bytes() > 16 else _MOST_WITH_NARROW_VECTORS
-    if any(each.op == records.ROUND for each in recording.operations):
+    if multiplies_bfloat16() and any(each.op == records.ROUND for each in recording.operations):
         most = min(most, _MOST_IN_BFLOAT16)
     if recording.shapes != [(1, *shape) for shape in results]:
         return None

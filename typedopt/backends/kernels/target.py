@@ -21,3 +21,8 @@ def vector_bytes() -> int:
     """Return the width of its vector registers, as far as they can multiply and add at once."""
     features = processor()[1].split(",")
     return 64 if "+avx512f" in features else 32 if "+fma" in features else 16
+
+
+def multiplies_bfloat16() -> bool:
+    """Tell whether it has instructions for such products. Without, PyTorch's are very slow."""
+    return not {"+avx512bf16", "+amx-bf16", "+bf16"}.isdisjoint(processor()[1].split(","))

@@ -1,7 +1,8 @@
 """Carry out a recording of arithmetic on matrices, without the GIL.
 
-A product is made in pieces of `BLOCK_ROWS` rows, one panel wide. Each element's terms are added in
-a fixed order by one thread, so results do not depend on the number of threads.
+For each piece of a product, a block of the first factor is copied to stay in the second cache, and
+panel after panel of the other to stay in the first. Each element's terms are added in a fixed order
+by one thread, so results depend neither on the pieces nor on the number of threads.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typedopt.backends.cpu.native.tiles import tiles
 from typedopt.backends.cpu.records import (
     ADD,
     BLOCK_DEPTH,
-    BLOCK_ROWS,
+    BLOCK_PITCH,
     CONSTANTS,
     PRODUCT,
     ROUND,
@@ -33,6 +34,8 @@ from typedopt.backends.kernels.native.primitives import (
     words,
 )
 from typedopt.backends.kernels.target import vector_bytes
+
+_BAND = 4  # Rows that are read side by side.
 
 _agenda_at = record_at(Agenda)
 _instruction_at = record_at(Instruction)
@@ -69,10 +72,11 @@ def _copier(size: int) -> Callable[[int, int, int, int, int, int, int], int]:
     def copy(to: int, pitch: int, at: int, row: int, column: int, rows: int, columns: int) -> int:
         """Copy a matrix with any strides to contiguous rows."""
         done_rows = done_columns = 0
-        if (column == size) & (columns == width):
-            done_rows, done_columns = rows, columns
+        if column == size:
+            done_rows, done_columns = rows, columns & -width
             for i in range(rows):
-                copy_row(to + i * pitch, at + i * row)
+                for j in range(0, done_columns * size, width * size):
+                    copy_row(to + i * pitch + j, at + i * row + j)
         elif row == size:
             done_rows, done_columns = rows & -lanes, columns & -lanes
             for j in range(0, done_columns, lanes):
@@ -88,36 +92,80 @@ def _copier(size: int) -> Callable[[int, int, int, int, int, int, int], int]:
 
 def _multiplier(size: int) -> Callable[[int, int, int, int, int, int], int]:
     (numbers, multiply, *_), copy, width = tiles(size), _copier(size), panel_width(size)
-    pitch = width * size
+    pitch, block_pitch = width * size, BLOCK_PITCH * size
 
     @helper
-    def product(address: int, piece: int, out: int, a: int, b: int, panel: int) -> int:
+    def clear(at: int, count: int) -> int:
+        """Zero what a tile leaves unused: some processors are slow on what may lie there."""
+        for j in range(count):
+            numbers(at)[j] = 0
+        return 0
+
+    @helper
+    def fill(panels: int, at: int, row: int, column: int, depth: int, columns: int) -> int:
+        """Copy a matrix to panels, about in the order in which it lies in memory."""
+        if columns & (width - 1):
+            clear(panels + (columns & -width) * block_pitch, depth * width)
+        band = _BAND if column == size else BLOCK_DEPTH
+        for k in range(0, depth, band):
+            for j in range(0, columns, width):
+                to, source = panels + j * block_pitch + k * pitch, at + k * row + j * column
+                copy(
+                    to,
+                    pitch,
+                    source,
+                    row,
+                    column,
+                    lesser(band, depth - k),
+                    lesser(width, columns - j),
+                )
+        return 0
+
+    @helper
+    def product(address: int, piece: int, out: int, a: int, b: int, panels: int) -> int:
         """Make one piece of a product. That of a symmetric one is also mirrored."""
         it = _instruction_at(address, 0)
-        panels = divide(it.columns + width - 1, width)
-        block = divide(piece, panels)
+        across = divide(it.columns + it.span - 1, it.span)
+        down = divide(piece, across)
         # From the right, so that the largest pieces of a triangle come first.
-        top, left = block * BLOCK_ROWS, ((block + 1) * panels - 1 - piece) * width
-        columns, is_symmetric = lesser(width, it.columns - left), it.op == SYMMETRIC
-        rows = lesser(BLOCK_ROWS, (left + columns if is_symmetric else it.rows) - top)
-        if rows <= 0:
-            return 0
-        sums = panel + BLOCK_DEPTH * pitch
-        if columns < width:  # Some processors are slow to multiply what happens to lie there.
-            for j in range(lesser(BLOCK_DEPTH, it.depth) * width):
-                numbers(panel)[j] = 0
-        for k in range(0, it.depth, BLOCK_DEPTH):
+        top, first = down * it.height, ((down + 1) * across - 1 - piece) * it.span
+        end, is_symmetric = lesser(first + it.span, it.columns), it.op == SYMMETRIC
+        height = lesser(it.height, (end if is_symmetric else it.rows) - top)
+        block = panels + it.span * block_pitch
+        all_sums, line = block + it.height * block_pitch, it.columns * size
+        for k in range(0, it.depth * (height > 0), BLOCK_DEPTH):
             depth = lesser(BLOCK_DEPTH, it.depth - k)
-            source = b + k * it.b_row + left * it.b_column
-            copy(panel, pitch, source, it.b_row, it.b_column, depth, columns)
-            for i in range(0, rows, TILE_ROWS):
-                at, to = a + (top + i) * it.a_row + k * it.a_column, sums + i * pitch
-                multiply(to, panel, at, it.a_row, it.a_column, rows - i, columns, depth, k > 0)
-        line = it.columns * size
-        copy(out + top * line + left * size, line, sums, pitch, size, rows, columns)
-        if is_symmetric & (left > top):
-            above = lesser(rows, left - top)
-            copy(out + left * line + top * size, line, sums, size, pitch, columns, above)
+            source = a + top * it.a_row + k * it.a_column
+            copy(block, block_pitch, source, it.a_row, it.a_column, height, depth)
+            for i in range(height, lesser(height + TILE_ROWS - 1, it.height)):
+                clear(block + i * block_pitch, depth)
+            source = b + k * it.b_row + first * it.b_column
+            fill(panels, source, it.b_row, it.b_column, depth, end - first)
+            for left in range(first, end, width):
+                columns, sums = (
+                    lesser(width, end - left),
+                    all_sums + (left - first) * it.height * size,
+                )
+                rows = lesser(height, left + columns - top) if is_symmetric else height
+                if rows <= 0:
+                    continue
+                panel = panels + (left - first) * block_pitch
+                for i in range(0, rows, TILE_ROWS):
+                    multiply(
+                        sums + i * pitch,
+                        panel,
+                        block + i * block_pitch,
+                        columns,
+                        depth,
+                        k > 0,
+                    )
+                if k + depth == it.depth:
+                    copy(out + top * line + left * size, line, sums, pitch, size, rows, columns)
+                    if is_symmetric & (left > top):
+                        above = lesser(rows, left - top)
+                        copy(
+                            out + left * line + top * size, line, sums, size, pitch, columns, above
+                        )
         return 0
 
     return product
@@ -128,11 +176,11 @@ def _combiner(size: int) -> Callable[[int, int, int, int, int, int], int]:
 
     @helper
     def combine(address: int, piece: int, out: int, a: int, b: int, constants: int) -> int:
-        """Make `depth` rows of an elementwise result. The loops for usual strides vectorise."""
+        """Make some rows of an elementwise result. The loops for usual strides vectorise."""
         it = _instruction_at(address, 0)
         adds, columns, a_column, b_column = it.op == ADD, it.columns, it.a_column, it.b_column
         p, q = numbers(constants + it.a_weight)[0], numbers(constants + it.b_weight)[0]
-        for i in range(piece * it.depth, lesser((piece + 1) * it.depth, it.rows)):
+        for i in range(piece * it.height, lesser((piece + 1) * it.height, it.rows)):
             x, y, z = a + i * it.a_row, b + i * it.b_row, numbers(out + i * columns * size)
             if it.op == ROUND:
                 for j in range(columns):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from typedopt.backends.cpu.records import TILE_ROWS, panel_width
+from typedopt.backends.cpu.records import BLOCK_PITCH, TILE_ROWS, panel_width
 from typedopt.backends.kernels.native import halves
 from typedopt.backends.kernels.native.primitives import WORD, Ir, call_named, pointer, primitive
 from typedopt.backends.kernels.target import vector_bytes
@@ -40,12 +40,9 @@ def _splat(builder: Ir, value: Ir, count: int) -> Ir:
 
 
 def _multiply(kind: Ir, pitch: int, builder: Ir, *operands: Ir) -> None:
-    sums, panel, a, row, column, rows, columns, depth, adds = operands
-    last = builder.sub(rows, WORD(1))
-    # A tile at the lower edge repeats the last row, and its surplus sums are never read.
-    numbers = [WORD(i) for i in range(TILE_ROWS)]
-    numbers = [builder.select(builder.icmp_signed("<", i, last), i, last) for i in numbers]
-    starts = [_at(builder, a, i, row) for i in numbers]
+    sums, panel, block, columns, depth, adds = operands
+    items_at = pointer(builder, block, kind.element)
+    starts = range(0, TILE_ROWS * BLOCK_PITCH, BLOCK_PITCH)
     name = f"llvm.fmuladd.v{kind.count}{kind.element.intrinsic_name}"
 
     def emit(vectors: int) -> None:
@@ -55,7 +52,7 @@ def _multiply(kind: Ir, pitch: int, builder: Ir, *operands: Ir) -> None:
             line = _at(builder, panel, loop.index, pitch)
             factors = [_load(builder, kind, _at(builder, line, 1, each)) for each in offsets]
             for start, own in zip(starts, totals, strict=True):
-                item = _load(builder, kind.element, _at(builder, start, loop.index, column))
+                item = builder.load(builder.gep(items_at, [builder.add(loop.index, WORD(start))]))
                 items = _splat(builder, item, kind.count)
                 for factor, total in zip(factors, own, strict=True):
                     new = call_named(builder, name, kind, items, factor, builder.load(total))
@@ -100,8 +97,8 @@ class Tiles(NamedTuple):
 
     Attributes:
         numbers: Views an address as a pointer.
-        multiply: Takes `sums, panel, a, row, column, rows, columns, depth, adds`. Writes or adds
-            the product of up to `TILE_ROWS` rows of `a` and a panel. The rows of the panel and of
+        multiply: Takes `sums, panel, block, columns, depth, adds`. Writes or adds the
+            product of `TILE_ROWS` rows of a block and a panel. The rows of the panel and of
             the sums are `panel_width` long, of which so many columns matter.
         copy_row: Takes `target, source`, and copies such a row.
         transpose: Takes `target, its stride, source, its stride`, for a square one vector wide.
