@@ -369,3 +369,13 @@ def test_an_integer_leaf_is_carried_through_gradient_arithmetic_and_a_step(trans
 
     moved = transform(step)({"w": jnp.ones(2), "n": jnp.arange(2)})
     assert (moved["w"].tolist(), moved["n"].tolist()) == ([0.25, 0.25], [0, 1])
+
+
+@pytest.mark.parametrize("wrapper", [to.ClipByGlobalNorm, to.ClipByNorm])
+@pytest.mark.parametrize(("size", "limit"), [(1e20, 1.0), (1e37, 10.0), (1e-25, 1e-26)])
+def test_a_norm_whose_square_is_out_of_float32s_range(wrapper, size, limit):
+    opt, params = wrapper(to.SGD(lr=1.0), limit, eps=0), {"w": jnp.zeros(2), "b": jnp.zeros(1)}
+    grads = to.Grad({"w": size * jnp.array([3.0, 4.0]), "b": None})
+    _, moved = jax.jit(opt.update)(grads, opt.init(params), params)
+    np.testing.assert_allclose(moved["w"], [-0.6 * limit, -0.8 * limit], rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(to.Grad.norm)(grads), 5 * size, rtol=1e-5)

@@ -113,12 +113,28 @@ class Symbolic(Library):
 
         def of_all(arrays: Sequence[Array]) -> Array:
             wide = [self.cast(self.as_real(each), "float64", each) for each in arrays]
-            return self.apply("sqrt", sum(self.xp.sum(each * each) for each in wide))
+            return self.in_range(self._norm(wide), wide)
 
         ours = [
             a if library_of(a) is self else self.from_numpy(np.asarray(a), None) for a in arrays
         ]
         return self.compiled(of_all)(ours)
+
+    def _norm(self, arrays: Iterable[Array]) -> Array:
+        return self.apply("sqrt", sum(self.xp.sum(self.apply("multiply", a, a)) for a in arrays))
+
+    def in_range(self, norm: Array, arrays: Sequence[Array]) -> Array:
+        """Return the arrays' norm, taken again at another scale if float32 lost its square."""
+        if self.describe(norm).dtype == "float64":
+            return norm
+
+        def again() -> list[Array]:
+            scale = self.apply("where", norm < 1, 2.0**90, 2.0**-90)
+            return [self._norm(each * scale for each in arrays) / scale]
+
+        is_lost = (norm < 2.0**-40) | (norm > 2.0**63)
+        found = self.branch(is_lost, again)
+        return self.apply("where", is_lost, found[0], norm) if found else norm
 
     def as_real(self, array: Array) -> Array:
         if real_part(dtype := self.describe(array).dtype) == dtype:

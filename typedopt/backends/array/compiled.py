@@ -20,7 +20,7 @@ from typedopt.backends.array.evaluation import Evaluation, clock_in
 from typedopt.backends.job import HYPERPARAMETERS, Job, Runner, Task
 from typedopt.graph import context, folding, node, precision
 from typedopt.graph.folding import Folding
-from typedopt.graph.node import Node, Scope
+from typedopt.graph.node import ZERO, Node, Scope
 from typedopt.graph.storage import widened
 from typedopt.graph.variant import SALT, SIZE, Buffer, Variant, buffer_of
 
@@ -239,7 +239,20 @@ class _Lean(Evaluation):
             dtype = "int64" if each in self.on_integers else "float64"
         get = self.converted if each in kind.together else self.value
         args = [get(number, arg, "bool" if arg.boolean else dtype) for arg in each.args]
-        return self.compute(task, each, args)
+        value = self.compute(task, each, args)
+        if each.op == "sqrt" and (squared := self.squared(number, each.args[0])):
+            return self.scalars.in_range(value, squared)
+        return value
+
+    def squared(self, number: int, total: Node) -> list[Array]:
+        """Return the arrays whose squares a value adds up, or none if it is another value."""
+        terms = [(number, total)]
+        if total.op == "tree_sum":
+            every = ((n, *pair) for n, t in enumerate(self.job.tasks) for pair in t.variant.terms)
+            terms = [(n, term) for n, each, term in every if each is total and term is not ZERO]
+        if any(t.op != "sum_squares" or t.args[0].scope is not Scope.ELEMENT for _, t in terms):
+            return []
+        return [self.value(n, term.args[0], "float64") for n, term in terms]
 
     def sources(self, kind: _Kind, each: Node) -> Array:
         """Return what a node without arguments is for each leaf of a kind."""
