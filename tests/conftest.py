@@ -6,7 +6,7 @@ import shutil
 import signal
 import tempfile
 
-import hypothesis
+import hypothesis.strategies
 import pytest
 
 # Keras keeps the back end of its first import, whichever test makes that.
@@ -42,6 +42,8 @@ def pytest_collection_modifyitems(items):
     """Run the files with slow tests first, so that no worker is left alone with one at the end."""
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
+    # Hypothesis' first run looks for what refers to its generator, and misses a frozen object.
+    hypothesis.given(hypothesis.strategies.none())(lambda _: None)()
     gc.freeze()  # Collections need not visit the frameworks again.
 
 

@@ -71,7 +71,8 @@ class NumPy(Library):
     )
 
     def describe(self, array: Array) -> Layout:
-        return _layout(type(array), *_HEADER(array), masked=hasattr(array, "mask"))
+        kind: type = type(array)  # mypy does not take a `type[Any]` to be hashable.
+        return _layout(kind, *_HEADER(array), masked=hasattr(array, "mask"))
 
     def locator(self, layout: Layout) -> Callable[[Array], int | None]:
         if layout.kind is not np.ndarray:

@@ -24,6 +24,7 @@ from typedopt.spec.schedule import Formulas, Schedule, T
 from typedopt.spec.state import STEP
 from typedopt.spec.traced import Traced, value_of
 
+L = TypeVar("L", bound=Layer)
 L_co = TypeVar("L_co", bound=Layer, covariant=True)
 
 type Numbers = dict[str, Any]
@@ -96,14 +97,14 @@ class Stack(Generic[L_co]):
         self.input_entries = {name: 1 + len(numbers) + 2 * n for n, name in enumerate(scalars)}
         self.values = np.array([1, *numbers, *[0, 0] * len(scalars)], np.float64)
 
-    def with_numbers(self, optimizer: L_co, numbers: Mapping[int, Numbers]) -> Stack[L_co]:
+    def with_numbers(self, optimizer: L, numbers: Mapping[int, Numbers]) -> Stack[L]:
         """Return the stack of an optimizer that differs only in numbers, none of them zero.
 
         Args:
             optimizer: That optimizer.
             numbers: Its own, by the layer's number and the field's name.
         """
-        new: Stack[L_co] = object.__new__(Stack)
+        new: Stack[L] = object.__new__(Stack)
         vars(new).update(vars(self))
         new.optimizer, new.settings, new.values = optimizer, {**self.settings}, self.values.copy()
         for index, (layer, field, _) in self.settings.items():

@@ -167,7 +167,7 @@ def embedding(optimizer, **options):
     start = keras.initializers.RandomNormal(seed=0)
     model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(5, 2, start)])
     model.compile(optimizer, "mse", **options)
-    model.fit(np.array([0, 0, 1, 2, 2, 2, 1]), Y[:7], 3, verbose=0, shuffle=False)
+    model.fit(np.int32([0, 0, 1, 2, 2, 2, 1]), Y[:7], 3, verbose=0, shuffle=False)
     return model.get_weights()[0]
 
 

@@ -18,8 +18,11 @@ elif BACKEND == "tensorflow":
     _devices = [tf.config.LogicalDeviceConfiguration()] * 2
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], _devices)
 
-# Keras hands its variables and torch's tensors to NumPy in a way that NumPy has deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+# Keras' own code does things that NumPy and JAX have deprecated.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:__array__ implementation:DeprecationWarning",
+    "ignore:jax.sharding.SingleDeviceSharding:DeprecationWarning:keras",
+)
 
 _rng = np.random.default_rng(0)
 X, Y = _rng.standard_normal((32, 4), np.float32), _rng.standard_normal((32, 2), np.float32)
