@@ -27,7 +27,8 @@ lint: .venv-test/installed
 	.venv-test/bin/mypy --strict
 
 test-install:
-	PYTHON=$(PYTHON) .ci/check-install wheel oldest torch keras onnx optax
+	PYTHON=python3.14 .ci/check-install wheel oldest torch keras onnx optax
+	PYTHON=python3.15 .ci/check-install git latest
 
 docs: .venv-docs/installed
 	.venv-docs/bin/mkdocs build

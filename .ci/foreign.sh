@@ -11,10 +11,10 @@ arguments=("${@:2}")
 arguments+=(-q -p no:cacheprovider)
 
 install_python() {
-    micromamba create -qy -p "$folder/python" -c conda-forge --platform "$1" python=3.12 "${@:2}"
+    micromamba create -qy -p "$folder/python" -c conda-forge --platform "$1" python=3.14 "${@:2}"
 }
 
 install_wheels() {
-    pip install --quiet --upgrade --no-compile --only-binary :all: --python-version 3.12 \
+    pip install --quiet --upgrade --no-compile --only-binary :all: --python-version 3.14 \
         --target "$@" . hypothesis pytest
 }
