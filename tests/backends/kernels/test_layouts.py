@@ -12,6 +12,7 @@ from strategies import generators, normal, scattered, shapes
 import typedopt as to
 from typedopt import trees
 from typedopt.backends.cpu import tables
+from typedopt.backends.cpu.records import WAVE_PER_THREAD
 
 # Reductions, two passes, slots, and a branch that skips memory.
 STACK = to.Lookahead(to.ClipByGlobalNorm(to.SGD(lr=0.1, momentum=0.5), 2.0), sync_period=2)
@@ -170,3 +171,13 @@ def test_a_float32_norm_is_accumulated_in_float64():
     for each in (grad, grad[1:]):
         state, _ = train(STACK, np.zeros_like(each), [each], in_place)
         assert state.inner.grad_norm == pytest.approx(np.linalg.norm(each.astype(float)), 1e-10)
+
+
+@pytest.mark.parametrize("update", UPDATES[:2])
+def test_leaves_that_go_through_the_phases_in_waves(update):
+    random, optimizer = np.random.default_rng(0), to.LARS(lr=lambda step: 1 / (1 + step))
+    sizes = [3, 2 * WAVE_PER_THREAD, 0, 9000, WAVE_PER_THREAD, WAVE_PER_THREAD - 1, 5, 7]
+    params, *grads = ([random.standard_normal(size, "f") for size in sizes] for _ in range(3))
+    grads[1][4] = None
+    expected = train(optimizer, params, grads, to.reference_update)
+    assert_close(train(optimizer, params, grads, update), expected, 1e-6)

@@ -7,6 +7,7 @@ from typedopt.backends.kernels.target import vector_bytes
 CHUNK = 8192  # Elements per call of a kernel. Reductions depend on it, never on the threads.
 LEAF_COST = 256  # Starting on a leaf takes as long as so many elements.
 ELEMENTS_PER_THREAD = 24_000  # A second thread pays for itself once each has about so many.
+WAVE_PER_THREAD = 2**18  # So many elements are still in the cache for a second sweep.
 CACHE_LINE = 16  # In words, generously: what threads write often is kept this far apart.
 
 # What a worker is doing.
@@ -43,7 +44,9 @@ class Agenda:
     sweeps: int
     phase_count: int
     phase: int
-    length: int  # Leaves lie end to end on one line of this length, which threads divide.
+    in_waves: int  # Whether a few leaves go through all phases before the next ones begin.
+    start: int  # Leaves lie end to end on one line. Threads divide this wave's part of it.
+    length: int
     gated: int  # Whether any leaf has a gate, so that the line is laid anew in each step.
     threads: int
     cursors: int  # How far each thread's share of the line has been claimed.

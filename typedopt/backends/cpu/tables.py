@@ -48,6 +48,8 @@ class Tables(Headers):
         if job.lenient and not job.fresh:
             self._gate_unswept()
         self.agenda.set(
+            # A reduction over the tree must wait for all leaves.
+            in_waves=int(sum(self.kernels.sweeps) > 1 and not self.kernels.totals),
             sweeps=self.agenda.keep(np.array(self.kernels.sweeps, np.int64)),
             phase_count=len(self.kernels.sweeps),
             cursors=self.agenda.keep(np.zeros(MAX_THREADS * CACHE_LINE, np.int64)),
@@ -141,7 +143,6 @@ class Tables(Headers):
         lengths = self.leaves["size"] + LEAF_COST
         self.leaves["position"] = np.cumsum(lengths) - lengths
         self.length = int(self.leaves["position"][-1])
-        self.agenda.set(length=self.length)
 
     def prepare(self, threads: int) -> None:
         """Get ready to run on up to so many threads."""

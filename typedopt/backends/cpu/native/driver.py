@@ -7,6 +7,7 @@ from typedopt.backends.cpu.records import (
     CHUNK,
     ELEMENTS_PER_THREAD,
     LEAF_COST,
+    WAVE_PER_THREAD,
     Agenda,
     Leaf,
     Link,
@@ -45,39 +46,50 @@ def run(address: int, threads: int) -> int:
                 leaf.size, leaf.position = size, length
             length += size + LEAF_COST * (size != 0)
             index += 1
-        agenda.length = length
         threads = lesser(threads, divide(length, ELEMENTS_PER_THREAD))
         threads += threads == 0
-    phase = 0
-    while phase < agenda.phase_count:
-        if words(agenda.sweeps)[phase]:
-            agenda.phase = phase
-            agenda.threads = threads
-            index = 0
-            while index < threads:
-                words(agenda.cursors)[index * CACHE_LINE] = divide(agenda.length * index, threads)
-                index += 1
-            call(agenda.launch if threads > 1 else agenda.work, address, 0)
-        else:
-            index = 0
-            while index < agenda.leaf_count:
-                leaf = _leaf_at(agenda.leaves, index)
-                chunks = divide(leaf.size + CHUNK - 1, CHUNK)
-                call(leaf.kernel, phase, leaf.row, 0, chunks, leaf.partials)
-                index += 1
-        phase += 1
+    agenda.threads = threads
+    first = 0
+    while first < agenda.leaf_count:
+        start = _leaf_at(agenda.leaves, first).position
+        end = first + 1 if agenda.in_waves else agenda.leaf_count
+        while end < agenda.leaf_count:
+            if _leaf_at(agenda.leaves, end).position - start >= WAVE_PER_THREAD * threads:
+                break
+            end += 1
+        agenda.start = start
+        agenda.length = _leaf_at(agenda.leaves, lesser(end, agenda.leaf_count - 1)).position - start
+        phase = 0
+        while phase < agenda.phase_count:
+            if words(agenda.sweeps)[phase]:
+                agenda.phase = phase
+                index = 0
+                while index < threads:
+                    cursor = start + divide(agenda.length * index, threads)
+                    words(agenda.cursors)[index * CACHE_LINE] = cursor
+                    index += 1
+                call(agenda.launch if threads > 1 else agenda.work, address, 0)
+            else:
+                index = first
+                while index < end:
+                    leaf = _leaf_at(agenda.leaves, index)
+                    chunks = divide(leaf.size + CHUNK - 1, CHUNK)
+                    call(leaf.kernel, phase, leaf.row, 0, chunks, leaf.partials)
+                    index += 1
+            phase += 1
+        first = end
     return 0
 
 
 def work(address: int, thread: int) -> int:
-    """Sweep this thread's share of the line, and then whatever is left of the others'.
+    """Sweep this thread's share of the wave, and then whatever is left of the others'.
 
     A thread's share is the same in every step, so a small model stays in its core's cache.
     """
     agenda = _agenda_at(address, 0)
     share, finished = thread, 0
     while finished < agenda.threads:
-        end = divide(agenda.length * (share + 1), agenda.threads)
+        end = agenda.start + divide(agenda.length * (share + 1), agenda.threads)
         low = atomic_add(agenda.cursors + 8 * CACHE_LINE * share, CHUNK)
         if low >= end:
             finished += 1
