@@ -26,7 +26,7 @@ class Ftrl(Optimizer):
         σ = (√(n + g²) − √n)/lr
         n ← n + g²                   from initial_accumulator
         z ← z + g + 2·l2_shrinkage·θ − σ·θ
-        θ ← (clip(z, −l1, l1) − z)/((beta + √n)/lr + 2·l2)
+        θ ← (sign(z)·l1 − z)/((beta + √n)/lr + 2·l2)        or 0 if |z| ≤ l1
 
     θ is computed afresh from z, so its initial value is mostly forgotten: an element that has
     only seen zero gradients becomes 0. Nothing changes while `lr` is 0. The defaults and the
@@ -64,7 +64,8 @@ class Ftrl(Optimizer):
         sigma = (n**power - state.accumulator**power) * inverse
         z = state.linear + grad + (2 * shrinkage - sigma) * param
         curvature = (beta + n**power) * inverse + 2 * l2
-        leader = ops.where(curvature == 0, 0, (ops.clip(z, -l1, l1) - z) / curvature)
+        is_zero = (abs(z) <= l1) | (curvature == 0)
+        leader = ops.where(is_zero, 0, (ops.where(z < 0, -l1, l1) - z) / curvature)
         new = FtrlState(ops.where(idle, state.accumulator, n), ops.where(idle, state.linear, z))
         # 0·g lets a NaN through, as a rate of 0 does in every other rule.
         # Written as a move, under which an infinite element, such as a masked logit, stays.
