@@ -19,10 +19,14 @@ _WORTH_ALIGNING = 2**17
 _HEADER = operator.attrgetter("shape", "strides", "dtype", "flags.writeable")
 
 
+def _address(array: Array) -> int:
+    """Read the first field of NumPy's public C struct. `array.ctypes` takes a microsecond."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def _aligned(layout: Layout, dtype: np.dtype[np.generic]) -> Array:
     block = np.empty(layout.span[1] + _LINE, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # Not `block.ctypes`: slow.
-    return np.ndarray(layout.shape, dtype, block, -address % _LINE, layout.strides)
+    return np.ndarray(layout.shape, dtype, block, -_address(block) % _LINE, layout.strides)
 
 
 @functools.cache
@@ -79,7 +83,7 @@ class NumPy(Library):
             return super().locator(layout)
         header = (layout.shape, layout.strides, np.dtype(layout.dtype), layout.writable)
         return lambda array: (
-            array.ctypes.data if type(array) is np.ndarray and _HEADER(array) == header else None
+            _address(array) if type(array) is np.ndarray and _HEADER(array) == header else None
         )
 
     def address(self, array: Array) -> int:

@@ -7,14 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from typedopt import trees
-from typedopt.arrays import Array, Layout, describe
+from typedopt.arrays import describe
 from typedopt.spec.inventory import Inventory, survey
 from typedopt.spec.layers import Layer
 from typedopt.spec.patterns import name_patterns, warn_of_unmatched
+from typedopt.spec.slots import Slot
 from typedopt.spec.state import AnyState
 from typedopt.tracer.template import (
     Template,
+    home_of,
     initial_array,
+    initializer,
     layer_template,
     on_placeholders,
     template_of,
@@ -58,7 +61,8 @@ def public_init(own_init: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
         template = template_of(self, inventory)
         state = template.filled(initial_array(slot, inventory) for slot in template.flat.leaves)
         seen = (inventory.flat.structure, inventory.layouts)
-        if seen == starter.seen and _is_plain(inventory.flat.structure):
+        is_whole = not any(layout.spread for layout in inventory.layouts.values())
+        if seen == starter.seen and is_whole and _is_plain(inventory.flat.structure):
             warns = any(name_patterns(self))
             starter = _Starter(plan=_write_plan(inventory, template), names=names if warns else ())
         object.__setattr__(self, "_starter", starter._replace(seen=seen))
@@ -91,13 +95,6 @@ def _are_apart(spans: Sequence[tuple[int, int]], addresses: Sequence[int | None]
     return True
 
 
-def _arrays(
-    flat: trees.Flat, layouts: dict[int, Layout], template: Template, *leaves: Array
-) -> list[Array]:
-    inventory = Inventory(None, trees.Flat(flat.structure, flat.names, list(leaves)), layouts)
-    return [initial_array(slot, inventory) for slot in template.flat.leaves if slot]
-
-
 def _write_plan(inventory: Inventory, template: Template) -> Callable[[object], AnyState | None]:
     """Generate a quick `init` for parameters like some given ones. It keeps none of them."""
     script, flat, layouts = Script("template", "params"), inventory.flat, inventory.layouts
@@ -111,9 +108,12 @@ def _write_plan(inventory: Inventory, template: Template) -> Callable[[object], 
     ]
     spans = script.constant([layout.local.span for layout in layouts.values()])
     script.require(f"{script.constant(_are_apart)}({spans}, [{', '.join(addresses)}])")
-    make = functools.partial(_arrays, flat._replace(leaves=[]), layouts, template)
-    arrays = [script.variables(1)[0] if slot else "None" for slot in template.flat.leaves]
-    made = ", ".join(each for each in arrays if each != "None")
-    script.run(f"[{made}] = {script.constant(make)}({', '.join(leaves)})")
+    named = Inventory(None, flat._replace(leaves=leaves), layouts)
+
+    def made(slot: Slot) -> str:
+        library, like = home_of(slot, named)
+        return f"{script.constant(initializer(slot, library))}({like})"
+
+    arrays = [made(slot) if slot else "None" for slot in template.flat.leaves]
     script.run(f"return {script.pack('template', template.flat.structure, template.state, arrays)}")
     return functools.partial(script.compiled(), template.state)

@@ -161,10 +161,15 @@ def initial_array(slot: Slot | None, inventory: Inventory) -> Array:
     if slot is None:
         return None
     library, like = home_of(slot, inventory)
+    return initializer(slot, library)(like)
+
+
+def initializer(slot: Slot, library: Any) -> Callable[[Array], Array]:
+    """Return what makes a slot's first array from the one that `home_of` gives."""
     if slot.initial is not None:
-        return library.from_numpy(slot.initial, like)
+        return lambda like: library.from_numpy(slot.initial, like)
     if slot.fill is None:
-        return library.copy(like, slot.dtype)
+        return lambda like: library.copy(like, slot.dtype)
     # Each half of a complex number has its own slot value.
     fill = slot.fill * (1 + 1j) if "complex" in slot.dtype else slot.fill
-    return library.full(like, slot.shape, slot.dtype, fill)
+    return lambda like: library.full(like, slot.shape, slot.dtype, fill)
