@@ -93,6 +93,17 @@ def test_adafactor_keeps_a_row_and_a_column():
     assert sum(each.nbytes for each in arrays_in(state)) < 4 * 1600 + 100
 
 
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+@pytest.mark.parametrize("shape", [(10, 32), (300, 260)], ids=str)
+def test_soaps_covariances_have_the_bits_of_the_librarys_product(convert, shape):
+    """The bases of their null spaces, and so every later step, depend on the last bit."""
+    grad = convert(np.random.default_rng(0).standard_normal(shape, "f"))
+    optimizer, params = to.SOAP(shampoo_beta=0.5), {"w": 0 * grad}
+    state, _ = optimizer.update(to.Grad({"w": grad}), optimizer.init(params), params)
+    for found, x in ((state.left["w"], grad[None]), (state.right["w"], grad.T[None])):
+        np.testing.assert_array_equal(found, 0.5 * (x @ x.mT)[0])
+
+
 def test_soap_keeps_nothing_for_a_long_side():
     params = {"table": np.ones((50, 4)), "large": np.ones((11, 12)), "bias": np.ones(4)}
     state = to.SOAP(max_precondition_dim=10).init(params)

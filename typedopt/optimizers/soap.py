@@ -164,7 +164,8 @@ def _unrotated(
     return (_between(algebra, left, x, algebra.transpose(right), role),)
 
 
-# Not portable: the eigenvectors of a singular L or R depend on its last bits.
+# The eigenvectors of a singular L or R depend on its last bits, so these are the library's plain
+# products: neither a replay nor `symmetric_product` rounds as those do.
 @Algebra.on_stacks
 def _grams(
     algebra: Algebra, grad: Matrix, left: Matrix, right: Matrix, beta: float, role: Role
@@ -172,12 +173,14 @@ def _grams(
     def averaged(gram: Matrix, x: Matrix, y: Matrix) -> Matrix:
         if not gram.shape[-1]:
             return gram
-        return beta * gram + (1 - beta) * algebra.reshape(
-            algebra.symmetric_product(x, y), gram.shape
-        )
+        new = algebra.reshape(x @ y, gram.shape)
+        new *= 1 - beta
+        new += beta * gram
+        return new
 
     g = as_matrices(algebra, grad, role)
-    return averaged(left, g, algebra.transpose(g)), averaged(right, algebra.transpose(g), g)
+    transposed = algebra.transpose(g)
+    return averaged(left, g, transposed), averaged(right, transposed, g)
 
 
 @Algebra.on_stacks
