@@ -59,8 +59,8 @@ class Algebra:
     def portable(function: F) -> F:
         """Decorate a function as `on_stacks` does, if it uses nothing but `Algebra` and `Matrix`.
 
-        It must have no effects either. For a tiny leaf on a CPU it may then be called only once,
-        on stand-ins, and its sums and products be replayed by compiled code.
+        It must have no effects either. On a CPU it may then be called only once, on stand-ins,
+        and its sums and products be replayed by compiled code.
         """
         setattr(function, PORTABLE, True)
         return Algebra.on_stacks(function)

@@ -159,7 +159,8 @@ class Torch(Library):
     def address(self, array: Array) -> int:
         if not _is_raw(array):
             return 0
-        return _in_buffer(array) if array.device.type in _OPAQUE else int(array.data_ptr())
+        is_opaque = not array.is_cpu and array.device.type in _OPAQUE
+        return _in_buffer(array) if is_opaque else int(array.data_ptr())
 
     def header(self, layout: Layout) -> Header | None:
         device = torch.device(layout.device)
@@ -206,6 +207,9 @@ class Torch(Library):
         )
 
     def cast(self, value: Array, dtype: str, like: Array) -> Array:
+        is_plain = type(value) is torch.Tensor and not value.requires_grad
+        if is_plain and value.dtype is dtype_named(dtype) and value.device == like.device:
+            return value
         stored = dtype_named(self.storage(dtype, like.device.type))
         if isinstance(value, torch.Tensor):
             return value.detach().to(like.device, stored)

@@ -42,7 +42,9 @@ _PRODUCTS = records.PRODUCT, records.SYMMETRIC
 # Beyond so many multiplications in one product, the library's may run on hardware that ours do not
 # use: an ARM processor's matrix unit, or instructions for bfloat16.
 _MOST_WITH_NARROW_VECTORS, _MOST_IN_BFLOAT16 = 2**17, 2**24
-_LINE = 64  # Bytes.
+# A larger plain product is as quick in the library, whose idle threads spin in the way of ours.
+_MOST_WITHOUT_SYMMETRY = 2**21
+_LINE, _MOST_KEPT = 64, 2**17  # Bytes. A tiny leaf's temporaries are kept from call to call.
 
 _WORD = ctypes.c_int64
 _RELEASING_THE_GIL = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)
@@ -132,6 +134,8 @@ class _Desk:
         )
         self.numbers: list[float] | None = None  # Those that the constants were computed from.
         self.team = 1, POOL.process
+        self.memory: Array = None
+        self.furnished_for: tuple[int, int] | None = None  # So many leaves and threads.
 
 
 class Replay:
@@ -208,11 +212,16 @@ class Replay:
         if threads > 1 and desk.team != (threads, POOL.process):
             desk.agenda.set(**team_for(library, threads))
             desk.team = threads, POOL.process
-        scratch = threads * self.scratch_bytes
-        temporaries = (threads if leaves > 1 else 1) * self._temporary_bytes
-        memory = np.empty(scratch + temporaries + _LINE, np.uint8)
-        desk.words["scratch"] = start = _in_lines(memory.ctypes.data)
-        desk.words["leaf_count"], desk.addresses[TEMPORARIES] = leaves, start + scratch
+        if desk.furnished_for != (leaves, threads):
+            scratch = threads * self.scratch_bytes
+            temporaries = (threads if leaves > 1 else 1) * self._temporary_bytes
+            memory = np.empty(scratch + temporaries + _LINE, np.uint8)
+            desk.words["scratch"] = start = _in_lines(memory.ctypes.data)
+            desk.words["leaf_count"], desk.addresses[TEMPORARIES] = leaves, start + scratch
+            is_kept = memory.size <= _MOST_KEPT
+            desk.memory, desk.furnished_for = (
+                (memory, (leaves, threads)) if is_kept else (None, None)
+            )
         self._run(desk.agenda.address, threads)
         self._desks.append(desk)
         return results
@@ -237,9 +246,12 @@ def recorded(
         recording = Recording(function, arguments)
     except (TypeError, AttributeError, ValueError):  # If the fault is its own, a real call says so.
         return None
-    most = math.inf if vector_bytes() > 16 else _MOST_WITH_NARROW_VECTORS
-    if multiplies_bfloat16() and any(each.op == records.ROUND for each in recording.operations):
+    ops = {each.op for each in recording.operations}
+    most = math.inf if records.SYMMETRIC in ops else _MOST_WITHOUT_SYMMETRY
+    if records.ROUND in ops and multiplies_bfloat16():
         most = min(most, _MOST_IN_BFLOAT16)
+    if vector_bytes() <= 16:
+        most = min(most, _MOST_WITH_NARROW_VECTORS)
     if recording.shapes != [(1, *shape) for shape in results]:
         return None
     is_quicker = all(_work(each) <= most for each in recording.operations)
