@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 BACKEND: str = keras.backend.backend()
 TRAINING_BACKENDS = ("jax", "tensorflow", "torch")
-_WORTH_XLA = 2**14  # Elements in a variable, on average.
+_WORTH_XLA = 2**11  # Elements in a variable, on average.
 
 
 def uncompiled(function: F) -> F:
