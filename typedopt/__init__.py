@@ -56,6 +56,7 @@ from typedopt.optimizers.soap import SOAP, SOAPState
 from typedopt.optimizers.sophia import Sophia, SophiaState
 from typedopt.spec.grad import Grad
 from typedopt.spec.hyper import Hyper
+from typedopt.spec.narrowing import Blocks
 from typedopt.spec.patterns import FEWER_THAN_TWO_AXES
 from typedopt.spec.sparse import SparseRows
 from typedopt.spec.state import State, TrainState
@@ -89,8 +90,10 @@ from typedopt.wrappers.projection import (
     ProjectToBox,
     ProjectToBoxState,
 )
+from typedopt.wrappers.quantized import Quantized, QuantizedState
 from typedopt.wrappers.sam import SAM, SAMState
 from typedopt.wrappers.skip_non_finite import SkipNonFinite, SkipNonFiniteState
+from typedopt.wrappers.stochastic_rounding import StochasticRounding, StochasticRoundingState
 from typedopt.wrappers.swa import SWA, SWAState
 from typedopt.wrappers.update_norms import ClipUpdate, ClipUpdateState, UpdateNorm, UpdateNormState
 
@@ -130,6 +133,7 @@ __all__ = [
     "AdamaxState",
     "Adan",
     "AdanState",
+    "Blocks",
     "Cautious",
     "CautiousState",
     "CheckpointError",
@@ -192,6 +196,8 @@ __all__ = [
     "QHAdam",
     "QHAdamState",
     "QHMState",
+    "Quantized",
+    "QuantizedState",
     "RAdam",
     "RAdamState",
     "RMSprop",
@@ -214,6 +220,8 @@ __all__ = [
     "SophiaState",
     "SparseRows",
     "State",
+    "StochasticRounding",
+    "StochasticRoundingState",
     "TrainState",
     "TreeError",
     "TypedoptError",

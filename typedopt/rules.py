@@ -24,6 +24,7 @@ from typedopt.spec.hyper import (
 )
 from typedopt.spec.inputs import Input
 from typedopt.spec.layers import ExcludesFromDecay, HasDecay, HasRate, layers
+from typedopt.spec.narrowing import in_8_bits, in_bfloat16, in_full_precision
 from typedopt.spec.patterns import BY_PATTERN, matches_any
 from typedopt.spec.rebuilding import with_values
 from typedopt.spec.roles import Role, Roles
@@ -31,7 +32,6 @@ from typedopt.spec.schedule import Schedule
 from typedopt.spec.slots import (
     following,
     full_like,
-    in_bfloat16,
     reduced_like,
     scalar,
     scalars_like,
@@ -90,7 +90,9 @@ __all__ = [
     "decayed",
     "following",
     "full_like",
+    "in_8_bits",
     "in_bfloat16",
+    "in_full_precision",
     "layers",
     "matches_any",
     "patterns",

@@ -78,6 +78,14 @@ class _Spread:
     def division(self) -> Division | None:
         return _division(self) if self.mesh.size() > 1 else None
 
+    @property
+    def cuts(self) -> tuple[tuple[int, int], ...]:
+        parts: dict[int, int] = {}
+        for number, each in enumerate(self.placements):
+            if (axis := getattr(each, "dim", None)) is not None:
+                parts[axis] = parts.get(axis, 1) * self.mesh.size(number)
+        return tuple(parts.items())
+
     def unwrap(self, array: object) -> Array:
         if isinstance(array, DTensor):
             found = (array.device_mesh, array.placements, array.shape)

@@ -46,6 +46,10 @@ class Spread(Protocol):
     def division(self) -> Division | None:
         """Which elements each process holds, if there are several and that is known."""
 
+    @property
+    def cuts(self) -> tuple[tuple[int, int], ...]:
+        """Each axis that is divided, with the number of its parts."""
+
     def unwrap(self, array: object) -> Array:
         """Return this process's part, None for None, and False for anything spread otherwise."""
 
@@ -260,6 +264,10 @@ class Library(abc.ABC):
     def rounded(self, array: Array, dtype: str) -> Array:
         """Round float32 values to the nearest that a 16-bit dtype has."""
         return self.cast(self.cast(array, dtype, array), "float32", array)
+
+    def viewed(self, array: Array, dtype: str) -> Array:
+        """Return an array's bits as another dtype of the same size."""
+        return array.view(dtype)
 
     @abc.abstractmethod
     def as_real(self, array: Array) -> Array:

@@ -92,6 +92,9 @@ class TensorFlow(Symbolic):
         # `tf.cast` would take a Python float through float32.
         return tf.cast(value, dtype) if tf.is_tensor(value) else tf.constant(np.array(value, dtype))
 
+    def viewed(self, array: Array, dtype: str) -> Array:
+        return tf.bitcast(array, dtype)
+
     def shortened(self, array: Array, exponent: int, fraction: int) -> Array:
         bits, dropped = tf.bitcast(array, tf.int32), 23 - fraction
         odd = tf.bitwise.bitwise_and(tf.bitwise.right_shift(bits, dropped), 1)

@@ -16,7 +16,7 @@ from typedopt.arrays.functions import Array, Namespace
 from typedopt.arrays.protocol import Header, Layout, Library
 
 # DLPack's codes for kinds of dtype and of device.
-_KINDS = {"int": 0, "float": 2, "bfloat": 4, "complex": 5}
+_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5}
 _DEVICES = {"cpu": 1, "cuda": 2}
 _HEADER = operator.attrgetter("shape", "dtype", "device")
 _OPAQUE = ("mps",)  # There, the handles of two buffers may be a few bytes apart.
@@ -222,6 +222,9 @@ class Torch(Library):
         device = like.device.type
         is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
+
+    def viewed(self, array: Array, dtype: str) -> Array:
+        return array.view(dtype_named(dtype))
 
     def as_real(self, array: Array) -> Array:
         return torch.view_as_real(array.detach().resolve_conj()) if array.is_complex() else array

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import zlib
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -284,7 +285,9 @@ class Analysis:
         for buffer in variant.buffers:
             if buffer not in places:
                 places[buffer] = Place(param if buffer.name == PARAM or not grad else grad)
-        rows_only = sparse and rows.only_listed_rows_matter(variant, zeros)
+        rows_only = sparse and rows.only_listed_rows_matter(
+            variant, zeros, math.prod(layout.shape[1:])
+        )
         given = tuple(place.array for place in inputs.values())
         salt = zlib.crc32(name.encode(errors="replace")) & 0xFFFFFF
         salt ^= shard.index % 256 << 16 if shard else 0  # Or each part would draw the same numbers.

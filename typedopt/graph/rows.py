@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from typedopt.graph import node, precision
+from typedopt.graph import blocks, node, precision
 from typedopt.graph.node import ZERO, Node, Scope
 from typedopt.graph.variant import GRAD, LISTED, Variant, buffer_of
 
 
-def only_listed_rows_matter(variant: Variant, zeros: Collection[Node]) -> bool:
+def only_listed_rows_matter(variant: Variant, zeros: Collection[Node], width: int) -> bool:
     """Tell whether an unlisted row neither changes nor adds to a reduction.
 
     Args:
         variant: A leaf's step.
         zeros: The hyperparameters that are zero for good.
+        width: The elements of a row.
     """
-    if variant.calls or variant.has_axes:
+    if variant.calls or variant.has_axes or (variant.has_blocks and width % blocks.LENGTH):
         return False
     gradients = [buffer.read() for buffer in variant.buffers if buffer.name in (GRAD, LISTED)]
     unlisted = dict.fromkeys([*gradients, *zeros], ZERO)
@@ -41,5 +42,7 @@ def _in_unlisted_rows(each: Node, args: list[Node]) -> Node:
         return node.TRUE
     if each.op == precision.DITHER or each.op in precision.ROUNDINGS:
         is_exact = args[0].op == "read" and buffer_of(args[0]).dtype == "bfloat16"
-        return args[0] if is_exact else each
+        return args[0] if is_exact or args[0].op == blocks.DECODE else each
+    if each.op in (blocks.ENCODE, blocks.SCALE) and args[0].op == blocks.DECODE:
+        return args[0].args[each.op == blocks.SCALE]
     return each if each.op in node.LEAF_REDUCTIONS else node.simplified(each, args)

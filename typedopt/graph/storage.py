@@ -33,6 +33,8 @@ STORAGE = {
     "complex64": Storage(8, "complex64", real_part="float32"),
     "complex128": Storage(16, "complex128", real_part="float64"),
     "int16": Storage(2, "float32", for_leaves=False),
+    "int8": Storage(1, "float32", for_leaves=False),
+    "uint8": Storage(1, "float32", for_leaves=False),
 }
 FLOATS = tuple(name for name, each in STORAGE.items() if each.for_leaves)
 HALVES = tuple(name for name, each in STORAGE.items() if each.fraction)

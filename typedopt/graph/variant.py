@@ -22,12 +22,14 @@ class Buffer:
         dtype: How it is stored. Reading converts it to the variant's dtype, or to float64
             if it is a scalar.
         axes: Those of the leaf's axes, counted from the end, along which it has length 1.
+        per_block: Whether it has one value for each block of elements. See `blocks.py`.
     """
 
     name: str
     scope: Scope
     dtype: str
     axes: frozenset[int] = frozenset()
+    per_block: bool = False
 
     def read(self) -> Node:
         """Return the buffer's value before the step."""
@@ -124,6 +126,11 @@ class Variant:
         """Whether any of its values is reduced along axes."""
         slots = (buffer.axes for buffer in self.buffers)
         return any(slots) or any(each.op == node.ALONG for each in self.nodes())
+
+    @functools.cached_property
+    def has_blocks(self) -> bool:
+        """Whether it has slots in 8 bits, and so must be swept in C order."""
+        return any(buffer.per_block for buffer in self.buffers)
 
     @functools.cached_property
     def buffers(self) -> tuple[Buffer, ...]:

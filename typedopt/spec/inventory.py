@@ -46,8 +46,9 @@ class Inventory:
         """Return the tree that an optimizer's own `init` is given."""
         slots: list[Slot | None] = [None] * len(self.flat.leaves)
         for leaf, layout in self.layouts.items():
-            name = self.flat.names[leaf]
-            slots[leaf] = Slot(Scope.ELEMENT, layout.shape, widened(layout.dtype), None, leaf, name)
+            name, dtype = self.flat.names[leaf], widened(layout.dtype)
+            cuts = layout.spread.cuts if layout.spread else ()
+            slots[leaf] = Slot(Scope.ELEMENT, layout.shape, dtype, None, leaf, name, cuts=cuts)
         return trees.unflatten(self.tree, self.flat.structure, slots)
 
     def refuse_sharing(self) -> None:

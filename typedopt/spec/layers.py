@@ -71,6 +71,14 @@ class Remarks(Protocol):
         """Say in a few words what is done with a leaf, or nothing."""
 
 
+@runtime_checkable
+class NarrowsResidual(Protocol):
+    """A layer that keeps less of what rounding drops from a 16-bit parameter."""
+
+    def residual_bits(self, size: int) -> int:
+        """Return 16, 8 or 0, for a leaf of so many elements. The least on its route counts."""
+
+
 def _within(values: Iterable[object], found: list[Layer]) -> list[Layer]:
     for value in values:
         if isinstance(value, Layer):

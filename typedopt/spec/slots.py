@@ -18,7 +18,6 @@ from typedopt.errors import RuleError, TreeError
 from typedopt.graph.context import from_the_end
 from typedopt.graph.node import Scope
 from typedopt.graph.tensor import Tensor
-from typedopt.spec.state import O, State, split, with_fields
 from typedopt.spec.traced import Traced
 
 P = TypeVar("P")
@@ -40,6 +39,9 @@ class Slot(trees.Opaque):
         initial: Its initial values, if they are not all `fill`.
         follows: Whether it follows edits of the weights.
         remembers: Whether it holds something of the weights, and so starts again after a load.
+        delicate: Whether 8 bits would not do for it.
+        per_block: Whether it holds the scales of a slot in 8 bits.
+        cuts: Each axis along which processes divide its parameter, with the number of parts.
         position: Its own position among the state's leaves, once that is known.
     """
 
@@ -54,6 +56,9 @@ class Slot(trees.Opaque):
     initial: NDArray[np.generic] | None = attrs.field(default=None, eq=False)
     follows: bool = False
     remembers: bool = False
+    delicate: bool = False
+    per_block: bool = False
+    cuts: tuple[tuple[int, int], ...] = ()
     position: int = -1
 
     def __array__(self, *_: object, **__: object) -> None:
@@ -164,26 +169,6 @@ def scalar(value: float = 0.0) -> Tensor:
 def select(params: P, wanted: Callable[[str], bool]) -> P:
     """In an `init`: the parameters whose names pass a test, with None for the others."""
     return map_slots(lambda slot: slot if wanted(slot.name) else None, params)
-
-
-def in_bfloat16(state: State[P, O]) -> State[P, O]:
-    """In an `init`: an inner state whose innermost optimizers keep their slots in bfloat16.
-
-    Copies of the parameters, scalars, complex slots and the slots of wrappers stay as they are.
-    """
-
-    def narrowed(slot: Slot) -> Slot:
-        is_moment = slot.scope is Scope.ELEMENT and slot.fill is not None and "float" in slot.dtype
-        return attrs.evolve(slot, dtype="bfloat16") if is_moment else slot
-
-    own, inner = split(state)
-    if not inner:
-        return with_fields(state, **{f: map_slots(narrowed, value) for f, value in own.items()})
-    for field, value in inner.items():
-        inner[field] = (
-            tuple(map(in_bfloat16, value)) if type(value) is tuple else in_bfloat16(value)
-        )
-    return with_fields(state, **inner)
 
 
 def shapes_in(params: object) -> dict[str, tuple[int, ...]]:

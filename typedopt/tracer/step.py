@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast, final, runtime_chec
 import attrs
 
 from typedopt.errors import RuleError
-from typedopt.graph import axes, context, edits, moves, node, precision
+from typedopt.graph import axes, context, edits, moves, node
 from typedopt.graph.node import FALSE, TRUE, Node, Scope
 from typedopt.graph.tensor import Tensor, condition, number, operand
 from typedopt.graph.variant import SIZE, Buffer, hyperparameter
@@ -59,6 +59,7 @@ class Clock:
         share: How much of an edit of the weights its slots are to follow, if its rule has said.
         magnifies: Whether that share may be above 1.
         wrote: Whether its slots took their new values.
+        seed: The seed with which they are rounded.
     """
 
     layer: int
@@ -71,6 +72,7 @@ class Clock:
     share: Node = node.ZERO
     magnifies: bool = False
     wrote: Node = FALSE
+    seed: Node = node.ZERO
 
     def __getitem__(self, _: object) -> None:
         raise RuleError("inside a rule, use step.count, or step.applied(state), to read a clock")
@@ -130,7 +132,7 @@ class Call:
         listed: Which elements a sparse gradient lists, or None if that is no longer known.
         reached: Whether the wrappers around the rule let this call through.
         mask: Which elements they let it change.
-        seed: The seed with which its bfloat16 slots are rounded.
+        seed: The seed with which its narrow slots are rounded.
         decays: Those that wrappers leave to the rule, and whether each scales with its rate.
     """
 
@@ -332,7 +334,7 @@ class Step:
             present: Whether the leaf has a gradient, for one gathered over several calls.
             weight: The weight to give it.
             only: A condition on elements, outside which its slots and the parameter stay.
-            seed: A whole number, from which its bfloat16 slots are rounded at random.
+            seed: A whole number, from which its narrow slots are rounded at random.
             decay: A weight decay for its `outer_decay`, and whether that scales with its rate.
         """
         call = self._call
@@ -426,7 +428,7 @@ def run_rule(
         )
 
     slots: dict[str, object] = {}
-    for index, (field, old) in enumerate(split(state)[0].items()):
+    for field, old in split(state)[0].items():
         new = getattr(new_state, field)
         if old is None and new is not None:
             raise RuleError(f"{name}.rule filled the slot {field!r}, which its `init` left as None")
@@ -438,8 +440,7 @@ def run_rule(
                     f"the slot {field!r} of {name} is reduced along axes {sorted(slot.axes)}, but "
                     "its rule returned a value that varies along them"
                 )
-            words = (call.seed, clock.step, node.constant(index))
-            slots[field] = Tensor(precision.dithered(value, slot, *words))
+            slots[field] = Tensor(value)
     ticked = attrs.evolve(
         clock,
         step=(Tensor(clock.step) + Tensor(applied)).node,
@@ -449,6 +450,7 @@ def run_rule(
         share=share,
         magnifies=magnifies,
         wrote=node.either(clock.wrote, wrote),
+        seed=call.seed,
     )
     new_param = gated(
         "the parameter", new_param, param, Scope.ELEMENT, call.reached if decides else moved

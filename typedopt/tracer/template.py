@@ -12,11 +12,10 @@ from typedopt import trees
 from typedopt.arrays import NUMPY, Array
 from typedopt.errors import RuleError
 from typedopt.graph.node import Scope
-from typedopt.graph.precision import RESIDUAL
 from typedopt.graph.storage import HALVES
 from typedopt.spec import slots
 from typedopt.spec.inventory import STATE_CURE, Inventory
-from typedopt.spec.layers import Layer, inner_optimizers, path
+from typedopt.spec.layers import Layer, NarrowsResidual, inner_optimizers, path
 from typedopt.spec.slots import Slot
 from typedopt.spec.stack import Stack
 from typedopt.spec.state import (
@@ -88,19 +87,26 @@ def template_of(optimizer: Layer, inventory: Inventory) -> Template:
             state = cast("Any", optimizer).init(inventory.placeholders())
     finally:
         on_placeholders.reset(token)
-    state = with_fields(state, _residual=_residuals(inventory, clock_of(state).counted))
+    residuals = _residuals(optimizer, inventory, clock_of(state).counted)
+    state = with_fields(state, _residual=residuals)
     structure, names, leaves = trees.flatten(state, "state")
     leaves = [slot and attrs.evolve(slot, position=at) for at, slot in enumerate(leaves)]
     return Template(trees.unflatten(state, structure, leaves), trees.Flat(structure, names, leaves))
 
 
-def _residuals(inventory: Inventory, trained: tuple[int, ...]) -> object:
-    halves = {leaf for leaf in trained if inventory.layouts[leaf].dtype in HALVES}
+def _residuals(optimizer: Layer, inventory: Inventory, trained: tuple[int, ...]) -> object:
+    dtypes = {}
+    for leaf in trained:
+        if (layout := inventory.layouts[leaf]).dtype in HALVES:
+            route = path(optimizer, inventory.flat.names[leaf])
+            asked = [e.residual_bits(layout.size) for e in route if isinstance(e, NarrowsResidual)]
+            if bits := min(asked, default=16):
+                dtypes[leaf] = f"int{bits}"
 
     def residual(slot: Slot) -> Slot | None:
-        return attrs.evolve(slot, dtype=RESIDUAL.dtype, fill=0) if slot.leaf in halves else None
+        return attrs.evolve(slot, dtype=dtypes[slot.leaf], fill=0) if slot.leaf in dtypes else None
 
-    return slots.map_slots(residual, inventory.placeholders()) if halves else None
+    return slots.map_slots(residual, inventory.placeholders()) if dtypes else None
 
 
 def template_for(

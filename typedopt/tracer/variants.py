@@ -92,8 +92,18 @@ class _Layer:
         self.fields: dict[Buffer, str] = {}
         self.copies: set[Buffer] = set()
         self.followers: set[Buffer] = set()
+        self.scales: dict[Buffer, Buffer] = {}
+        self.residuals: dict[int, Buffer] = {}
         for index, (field, value) in enumerate(split(state)[0].items()):
             for slot in filter(None, trees.flatten(value).leaves):
+                if slot.per_block:
+                    codes = Buffer(f"slot{number}_{index}", Scope.ELEMENT, slot.dtype)
+                    scales = attrs.evolve(codes, name=f"scales{number}_{index}", per_block=True)
+                    self.scales[codes], self.of_leaf[slot.leaf][scales] = (
+                        scales,
+                        Entry(slot.position),
+                    )
+                    continue
                 scope = Scope.ELEMENT if slot.axes else slot.scope
                 buffer = Buffer(f"slot{number}_{index}", scope, real_part(slot.dtype), slot.axes)
                 self.fields[buffer] = field
@@ -108,7 +118,8 @@ class _Layer:
                     )
                 entries[buffer] = Entry(slot.position)
         for slot in filter(None, trees.flatten(residual_of(state)).leaves):
-            self.of_leaf[slot.leaf][precision.RESIDUAL] = Entry(slot.position)
+            self.residuals[slot.leaf] = Buffer(precision.RESIDUAL, Scope.ELEMENT, slot.dtype)
+            self.of_leaf[slot.leaf][self.residuals[slot.leaf]] = Entry(slot.position)
 
     def slots(self, leaf: int) -> dict[str, Buffer]:
         buffers = [*self.shared, *self.of_leaf.get(leaf, ())]
@@ -116,7 +127,7 @@ class _Layer:
 
     def read(self, buffer: Buffer, param: Node) -> Node:
         """Return a slot's value. A copy is of the parameter as the first update finds it."""
-        value = buffer.read()
+        value = precision.slot_value(buffer, self.scales.get(buffer))
         if buffer in self.followers:
             value = edits.followed(value, self.share.read(), param)
         is_first = (Tensor(self.count.read()) == 0).node
@@ -131,16 +142,21 @@ class _Layer:
         yield self.applied, number(Tensor(clock.applied))
         if leaf in self.of_leaf:
             yield self.count, clock.count
+        noise = self.noise(clock)
         for field, buffer in self.slots(leaf).items():
             value = getattr(state, field).node
             if buffer in self.followers:
-                yield from self._follower(buffer, value, clock, found, left)
-            else:
-                yield buffer, value
+                value, share = self._follower(buffer, value, clock, found, left)
+                yield self.share, share
+            yield from precision.slot_stores(value, buffer, self.scales.get(buffer), noise).items()
+
+    def noise(self, clock: Clock) -> Node:
+        """Return that with which the layer's results are rounded."""
+        return precision.rounding_noise(clock.seed, self.step.read())
 
     def _follower(
         self, buffer: Buffer, value: Node, clock: Clock, found: Node, left: Node
-    ) -> Iterator[tuple[Buffer, Node]]:
+    ) -> tuple[Node, Node]:
         old, old_share = self.read(buffer, found), self.share.read()
         new = node.taken(value, clock.wrote)
         if clock.magnifies:
@@ -160,8 +176,7 @@ class _Layer:
             needed = node.either(
                 needed, node.both(clock.wrote, (Tensor(self.count.read()) == 0).node)
             )
-        yield buffer, node.where(needed, stored, buffer.read())
-        yield self.share, node.where(clock.wrote, share, old_share)
+        return node.where(needed, stored, buffer.read()), node.where(clock.wrote, share, old_share)
 
 
 def _numbers(call: Node) -> list[float]:
@@ -255,7 +270,8 @@ class Tracer:
     def _trace(self, trace: Trace, leaf: int, dtype: str, grad: str, *, sparse: bool) -> Variant:
         param = Buffer(PARAM, Scope.ELEMENT, dtype)
         dtype = widened(dtype)
-        whole = precision.restored(param)
+        residual = self._layers[0].residuals.get(leaf)
+        whole = precision.restored(param, residual)
         trace.found = moves.finite(whole)
         old = Tensor(trace.found)
         state = self._traced_state(self._template, iter(self._layers), leaf, old.node)
@@ -266,7 +282,7 @@ class Tracer:
         if self._mode is Mode.EVAL:
             point = run_eval_rule(trace, self._optimizer, state, old, call)
             outputs = {
-                param: precision.split(moves.with_infinities(point.node, whole), param)[param]
+                param: precision.nearest(moves.with_infinities(point.node, whole), param, whole)
             }
         else:
             gradient = Tensor(Buffer(GRAD, Scope.ELEMENT, grad).read())
@@ -283,7 +299,10 @@ class Tracer:
             state, new = results[0]
             as_move = self._mode is Mode.MOVE
             result = new.node if trace.afresh else moves.with_infinities(new.node, whole)
-            outputs = precision.split(result, param, as_move=as_move)
+            clocks = zip(self._layers, map(clock_of, state_layers(state)), strict=True)
+            # The innermost layer has the last seed, and its noise serves the slots too.
+            noise = [layer.noise(clock) for layer, clock in clocks if leaf in layer.of_leaf][-1]
+            outputs = precision.split(result, param, residual, noise, as_move=as_move)
             if as_move and param.dtype not in HALVES:
                 outputs[param] = moves.addend(new.node, old.node, float(np.finfo(dtype).eps))
             for layer, traced in zip(self._layers, state_layers(state), strict=True):

@@ -8,11 +8,12 @@ from collections import ChainMap
 import numpy as np
 
 from typedopt.arrays import NUMPY, Array, Layout, Library, library_of
+from typedopt.arrays.blocks import Codec
 from typedopt.arrays.rows import Rows
 from typedopt.backends.along import reduce
 from typedopt.backends.calls import Caller
 from typedopt.backends.job import HYPERPARAMETERS, Job, Place, Task
-from typedopt.graph import context, node, noise, precision
+from typedopt.graph import blocks, context, node, noise, precision
 from typedopt.graph.axes import along_of
 from typedopt.graph.node import Node, Scope
 from typedopt.graph.variant import LISTED, PRESENT, SALT, SIZE, Buffer, buffer_of, function_of
@@ -41,7 +42,6 @@ def _dither(library: Library, value: Array, noise: Array) -> Array:
     other = library.rounded(where(went_up, nearest - nudge, nearest + nudge), "bfloat16")
     smaller, larger = where(went_up, other, nearest), where(went_up, nearest, other)
     dropped = library.apply("divide", value - smaller, larger - smaller) * 2.0**16
-    noise = where(noise < 2.0**16, noise, noise - 2.0**16)
     return where(dropped + noise >= 2.0**16, larger, smaller)
 
 
@@ -115,6 +115,12 @@ class Evaluation:
             _cast(library, value, "bool" if arg.boolean else task.variant.dtype, like)
             for arg, value in zip(each.args, args, strict=True)
         ]
+        if each.op in blocks.OPERATIONS:
+            codec = Codec(library, like, self.job.layouts[task.param].shape)
+            return library.cast(getattr(codec, each.op)(*args), task.variant.dtype, like)
+        if each.op == precision.NOISE:
+            total = args[0] + args[1]
+            return library.apply("where", total < 2.0**16, total, total - 2.0**16)
         if each.op == node.ALONG:
             along, shape = along_of(each), self.job.layouts[task.param].shape
             operand = args[0] if along.of_reduced else library.xp.broadcast_to(args[0], shape)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from typedopt.arrays import Layout
 from typedopt.backends.job import Job, Task
 from typedopt.backends.kernels.matrices import MatrixKernel
+from typedopt.graph import blocks
 from typedopt.graph.grid import Grid, Per, grid_of
 from typedopt.graph.node import Scope
 
@@ -38,6 +39,8 @@ def sweeps_by_rows(job: Job, task: Task) -> bool:
     assert task.param is not None
     param, grid = job.layouts[task.param], grid_of(task.variant)
     if grid is None or task.sparse or task.variant.calls or not param.size:
+        return False
+    if task.variant.has_blocks and _lengths(grid, param.shape)[2] % blocks.LENGTH:
         return False
     arrays = {p.array for buffer, p in task.places.items() if buffer.scope is Scope.ELEMENT}
     is_worth_it = _lengths(grid, param.shape)[2] >= _SHORT_SIDE or param.size <= _SMALL_LEAF

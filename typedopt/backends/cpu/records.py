@@ -97,7 +97,8 @@ class Operand:
     rows: int  # If not 0: the sorted indices along the first axis that are stored or visited.
     row_count: int
     sparse: int  # Whether only those rows are stored, as opposed to visited.
-    position: int  # As in `Irregular`.
+    position: int  # These two are as in `Irregular`.
+    shift: int
 
 
 class Instruction:

@@ -86,6 +86,7 @@ class Tables(Headers):
             # A kernel with no elements to store is not worth compiling a second time.
             loader.kernel(
                 kernel.source,
+                kernel.lanes,
                 streaming=streaming and size > 0 and not (task.rows_only or task.variant.has_axes),
             )
             for task, kernel, size in zip(tasks, kernels, sizes.tolist(), strict=True)
@@ -136,7 +137,7 @@ class Tables(Headers):
     def _operand(self, each: Irregular) -> tuple[int, ...]:
         dimensions = self.agenda.keep(np.array(each.shape + each.strides, np.int64))
         located = (each.cell, each.output_cell, each.itemsize, len(each.shape), dimensions)
-        return (*located, 0, 0, each.sparse, each.position)
+        return (*located, 0, 0, each.sparse, each.position, each.shift)
 
     def line_up_leaves(self) -> None:
         """Lay the leaves end to end on the line that the threads divide."""

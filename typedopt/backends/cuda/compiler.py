@@ -28,6 +28,6 @@ def ptx(source: str, capability: tuple[int, int]) -> bytes:
 def _toolchain() -> str:
     """Describe everything but a kernel's own text that its code depends on."""
     here = Path(__file__).parent
-    paths = [*here.glob("*.py"), *here.parent.glob("kernels/native/*.py")]
+    paths = [*here.glob("*.py"), *here.parent.glob("kernels/native/*.py"), *loader.FORMULAS]
     ours = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths)))
     return repr((ours.hexdigest(), *map(importlib.metadata.version, ("numba", "llvmlite"))))

@@ -16,7 +16,7 @@ import numpy as np
 from typedopt.backends.cuda import records
 from typedopt.backends.cuda.records import HEADER, LANES, STRIDE, WARP
 from typedopt.backends.kernels import generation, source
-from typedopt.graph import context, node, passes
+from typedopt.graph import blocks, context, node, passes
 from typedopt.graph.node import Node, Scope
 from typedopt.graph.precision import POSITION_FACTOR, POSITIONS, without_denormals
 from typedopt.graph.variant import Buffer, Variant, buffer_of
@@ -90,7 +90,8 @@ def kernel(count, leaves):
     start = chunk * leaf[{records.CHUNK_LENGTH}]
     stop = start + leaf[{records.CHUNK_LENGTH}]
     stop = where(stop < leaf[{records.LENGTH}], stop, leaf[{records.LENGTH}])
-    start += (thread & {WARP - 1}) * {LANES}
+    lane = thread & {WARP - 1}
+    start += lane * {LANES}
 """
 
 
@@ -211,12 +212,15 @@ class _Sweep(_Branch):
     """Writes a loop twice: for whole aligned vectors, and for what is left, an element at a time.
 
     Both give each thread the same elements in the same order, so no result depends on layout.
+    The exception is a sweep that finds the scales of blocks. For that a warp's threads stay
+    `together` to the end, and in the second loop they have one block between them.
     """
 
     def __init__(self, number: int, variant: Variant, totals: tuple[Node, ...], width: int) -> None:
         super().__init__(number, variant, totals, width)
         self.scalars: list[Node] = []  # What it expects after the row's operands.
         self.lanes = LANES
+        self.together = False
 
     def scalar(self, root: Node) -> str:
         if root.scope is Scope.CONSTANT:
@@ -236,20 +240,27 @@ class _Sweep(_Branch):
     ) -> str:
         address, size = self.cell(cells[buffer]), _itemsize(buffer)
         # The rare loop reads its cells each time, since its registers would limit the other too.
-        offset = f"locate({self.cell(self.cells + cells[buffer])}, i, {size})"
-        if self.lanes == LANES:
-            address, offset = self.assign(f"{buffer.name}_{verb}", address), f"{size} * i"
+        is_guarded = self.together and self.lanes == 1
+        index = "last" if is_guarded else "i"
+        index = f"divide({index}, {blocks.LENGTH})" if buffer.per_block else index
+        offset = f"locate({self.cell(self.cells + cells[buffer])}, {index}, {size})"
         test = "True" if needed is sweep.needed else self.assign("needed", self.scalar(needed))
-        return f"{verb}_{buffer.dtype}_x{self.lanes}({address}, {offset}, {test}"
+        if self.lanes == LANES:
+            address, offset = self.assign(f"{buffer.name}_{verb}", address), f"{size} * {index}"
+        test += " & (i < stop)" * is_guarded
+        return f"{verb}_{source.storage_of(buffer)}_x{self.lanes}({address}, {offset}, {test}"
 
     def sweep(self, sweep: passes.Sweep) -> None:
         neutrals = [self.scalar(node.constant(context.neutral(e.op))) for e in sweep.reductions]
+        self.together = any(store.buffer.per_block for store in sweep.stores)
         sums = [self.assign("sum", f"start_{self.dtype}({neutral})") for neutral in neutrals]
         with self.block(f"if {self.scalar(sweep.needed)}:"):
             self.emit("i = start")
             with self.block(f"if {self.is_aligned(sweep)}:"):
                 self.loop(sweep, sums, LANES)
-            with self.block("if i < stop:"):
+            if self.together:
+                self.emit(f"i -= lane * {LANES - 1}")
+            with self.block(f"if i{' - lane' * self.together} < stop:"):
                 self.loop(sweep, sums, 1)
         partials = f"leaf[{records.PARTIALS}]"
         for index, (each, name) in enumerate(zip(sweep.reductions, sums, strict=True)):
@@ -263,7 +274,11 @@ class _Sweep(_Branch):
         loaded = [buffer_of(read) for read, _ in sweep.loads]
         cells = [(self.inputs[each], each) for each in loaded if each not in POSITIONS]
         cells += [(self.outputs[each.buffer], each.buffer) for each in sweep.stores]
-        flaws = [f"{self.cell(cell)} & {LANES * _itemsize(each) - 1}" for cell, each in cells]
+        flaws = [
+            f"{self.cell(cell)} & {LANES * _itemsize(each) - 1}"
+            for cell, each in cells
+            if not each.per_block
+        ]
         return " | ".join([f"leaf[{records.IRREGULAR}]", *flaws]) + " == 0"
 
     def loop(self, sweep: passes.Sweep, sums: Sequence[str], lanes: int) -> None:
@@ -271,7 +286,12 @@ class _Sweep(_Branch):
         body, loads, stores = self.prepare(sweep)
         reads = [each for each in body if each.op == "read"]
         depth = _depth(reads) if lanes == LANES else 1
-        with self.block(f"while i + {(depth - 1) * STRIDE + lanes} <= stop:"):
+        end = f"i + {(depth - 1) * STRIDE + lanes}"
+        if self.together:
+            end = f"i - lane * {LANES} + {depth * STRIDE}" if lanes == LANES else "i - lane + 1"
+        with self.block(f"while {end} <= stop:"):
+            if self.together and lanes == 1:
+                self.emit("last = where(i < stop, i, stop - 1)")
             # The loads of several rounds come first, so that a thread waits for memory only once.
             rounds = []
             for _ in range(depth):
@@ -295,8 +315,13 @@ class _Sweep(_Branch):
         for each in body:
             self.names[each] = self.assign("x", self.loop_expression(each, {}))
         for each, name in zip(sweep.reductions, sums, strict=True):
-            self.emit(f"{name} = accumulate_{each.op}({name}, {self.element(each.args[0])})")
+            term = self.element(each.args[0])
+            if self.together:
+                term = f"within({term}, i, stop, {source.literal(context.neutral(each.op))})"
+            self.emit(f"{name} = accumulate_{each.op}({name}, {term})")
         for call, value in stores:
             self.emit(f"{call}, {self.element(value)})")
-        step = f"where((i + 1) & {LANES - 1} != 0, 1, {STRIDE - LANES + 1})"
+        step = (
+            WARP if self.together else f"where((i + 1) & {LANES - 1} != 0, 1, {STRIDE - LANES + 1})"
+        )
         self.emit(f"i += {step if self.lanes == 1 else STRIDE}")

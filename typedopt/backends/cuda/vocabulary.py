@@ -12,50 +12,28 @@ from collections.abc import Callable
 from typedopt.backends.cuda import elementary
 from typedopt.backends.cuda.records import ABSENT, BLOCK, GLOBAL_MEMORY, LANES, WARP
 from typedopt.backends.kernels.native import halves, lanes
-from typedopt.backends.kernels.native.lanes import by_lane, pack, unpack
-from typedopt.backends.kernels.native.primitives import WORD, Ir, call_named, divide, primitive
-from typedopt.backends.kernels.native.words import scramble
-from typedopt.graph.precision import POSITION_FACTOR, POSITIONS
+from typedopt.backends.kernels.native.lanes import ITEMS, Lanes, by_lane, pack, splat_as, unpack
+from typedopt.backends.kernels.native.primitives import (
+    WORD,
+    Ir,
+    call_named,
+    converted,
+    divide,
+    primitive,
+    splat,
+)
+from typedopt.backends.kernels.native.words import Codec, rounding_noise, scramble
+from typedopt.graph import blocks
+from typedopt.graph.precision import DITHER, NOISE, POSITION_FACTOR, POSITIONS
 from typedopt.graph.storage import NARROW
-from typedopt.stubs.numba import ir, models, register_model, types
+from typedopt.stubs.numba import ir, types
 
 _INDEX, _SHORT, _SINGLE, _DOUBLE = ir.IntType(32), ir.IntType(16), ir.FloatType(), ir.DoubleType()
-_ITEMS = {"bool": ir.IntType(1), "float32": _SINGLE, "float64": _DOUBLE}
+_BYTE = ir.IntType(8)
 # A thread adds up its few terms in their own precision, once at each of these scales. One of the
 # sums is clear of both ends of float32's range.
 _SCALES = (1.0, 2.0**-70, 2.0**90)
 _TINY = 2.0**-80
-
-
-class Vector(lanes.Lanes):
-    """Numba's type for a thread's vector."""
-
-    def __init__(self, dtype: str, count: int) -> None:
-        super().__init__(dtype)
-        self.count, self.name = count, f"Vector({dtype}, {count})"
-
-    def of(self, dtype: str) -> Vector:
-        """Return the type of a vector that is as long, and of another dtype."""
-        return Vector(dtype, self.count)
-
-
-@register_model(Vector)
-def _model(manager: Ir, kind: Vector) -> Ir:
-    return models.PrimitiveModel(manager, kind, ir.VectorType(_ITEMS[kind.dtype], kind.count))
-
-
-def _cast(item: Ir, builder: Ir, value: Ir) -> Ir:
-    if value.type == item:
-        return value
-    return builder.fpext(value, item) if item == _DOUBLE else builder.fptrunc(value, item)
-
-
-def _convert(item: Ir, builder: Ir, value: Ir) -> Ir:
-    return by_lane(functools.partial(_cast, item), builder, value)
-
-
-def _splat(item: Ir, count: int, builder: Ir, value: Ir) -> Ir:
-    return pack(builder, [_cast(item, builder, value)] * count)
 
 
 _maximum = functools.partial(elementary.emit, "maximum")
@@ -66,26 +44,21 @@ def _pointer(builder: Ir, address: Ir, offset: Ir, kind: Ir) -> Ir:
 
 
 def _alignment(vector: Ir) -> int:
-    return int(vector.count) * (2 if vector.element == _SHORT else 4 << (vector.element == _DOUBLE))
+    bits = getattr(vector.element, "width", 32 << (vector.element == _DOUBLE))
+    return int(vector.count * bits // 8)
 
 
 def _load(dtype: str, count: int, builder: Ir, address: Ir, offset: Ir, needed: Ir) -> Ir:
-    kind = ir.VectorType(_ITEMS.get(dtype, _SHORT), count)
+    kind = ir.VectorType(ITEMS.get(dtype) or halves.item_of(dtype), count)
     if count == 1:
         needed = builder.and_(needed, builder.icmp_signed("!=", offset, WORD(ABSENT)))
-    before = builder.block
-    with builder.if_then(needed):
-        loaded = builder.load(_pointer(builder, address, offset, kind), align=_alignment(kind))
-        inside = builder.block
-    value = builder.phi(kind)
-    value.add_incoming(loaded, inside)
-    value.add_incoming(kind(None), before)
-    return value
+    at = _pointer(builder, address, offset, kind)
+    return lanes.zero_unless(builder, needed, lambda: builder.load(at, align=_alignment(kind)))
 
 
 def _store(dtype: str, builder: Ir, address: Ir, offset: Ir, needed: Ir, value: Ir) -> None:
     if dtype in halves.CODECS:
-        value = halves.CODECS[dtype][1](builder, _convert(_SINGLE, builder, value))
+        value = halves.CODECS[dtype][1](builder, converted(builder, value, _SINGLE))
     with builder.if_then(needed):
         at = _pointer(builder, address, offset, value.type)
         builder.store(value, at, align=_alignment(value.type))
@@ -95,26 +68,59 @@ def _load_short(dtype: str, count: int, builder: Ir, *access: Ir) -> Ir:
     return halves.CODECS[dtype][0](builder, _load(dtype, count, builder, *access))
 
 
+def _load_scale(count: int, builder: Ir, address: Ir, offset: Ir, needed: Ir) -> Ir:
+    at = _pointer(builder, address, offset, _BYTE)
+    byte = lanes.zero_unless(builder, needed, lambda: builder.load(at))
+    return splat(builder, builder.uitofp(byte, _SINGLE), count)
+
+
+def _store_scale(builder: Ir, address: Ir, offset: Ir, needed: Ir, value: Ir) -> None:
+    """Have the first thread of a block write its byte."""
+    place = builder.and_(_register(builder, "tid.x"), WORD(blocks.LENGTH // value.type.count - 1))
+    with builder.if_then(builder.and_(needed, builder.icmp_signed("==", place, WORD(0)))):
+        byte = builder.fptoui(unpack(builder, value)[0], _BYTE)
+        builder.store(byte, _pointer(builder, address, offset, _BYTE))
+
+
+def _largest(builder: Ir, vector: Ir) -> Ir:
+    """Reduce a block, whose threads all get the result. All of a warp's must call this."""
+
+    def larger(a: Ir, b: Ir) -> Ir:
+        return builder.select(builder.icmp_unsigned(">", a, b), a, b)
+
+    value = builder.zext(functools.reduce(larger, unpack(builder, vector)), _INDEX)
+    distance = blocks.LENGTH // vector.type.count
+    while distance := distance // 2:
+        value = larger(value, _shuffle("bfly", distance, builder, value))
+    return value
+
+
+def _in_blocks(op: str, builder: Ir, *args: Ir) -> Ir:
+    return getattr(Codec(builder, _INDEX, _largest), op)(*args)
+
+
+def _within(builder: Ir, value: Ir, index: Ir, stop: Ir, neutral: Ir) -> Ir:
+    """Put a neutral value in the place of a vector that starts at `stop` or after."""
+    others = splat(builder, converted(builder, neutral, value.type.element), value.type.count)
+    is_inside = builder.icmp_signed("<", index, stop) if value.type.count == 1 else ir.IntType(1)(1)
+    return builder.select(is_inside, value, others)
+
+
 def _load_position(bit: int, count: int, builder: Ir, _: Ir, offset: Ir, __: Ir) -> Ir:
     offsets = [builder.add(offset, WORD(lane * POSITION_FACTOR)) for lane in range(count)]
     parts = [builder.trunc(builder.lshr(at, WORD(bit)), _SHORT) for at in offsets]
-    return pack(builder, [builder.uitofp(half, _SINGLE) for half in parts])
-
-
-def _dither(builder: Ir, value: Ir, noise: Ir) -> Ir:
-    dithered = halves.dither(builder, _convert(_SINGLE, builder, value), noise)
-    return _convert(value.type.element, builder, dithered)
+    return builder.uitofp(pack(builder, parts), ir.VectorType(_SINGLE, count))
 
 
 def _read(dtype: str, builder: Ir, address: Ir, index: Ir) -> Ir:
     """Read a scalar from a table that has eight bytes for each."""
-    at = _pointer(builder, address, builder.mul(index, WORD(8)), _ITEMS.get(dtype, WORD))
+    at = _pointer(builder, address, builder.mul(index, WORD(8)), ITEMS.get(dtype, WORD))
     return builder.sitofp(builder.load(at), _DOUBLE) if dtype == "int64" else builder.load(at)
 
 
 def _write(dtype: str, builder: Ir, address: Ir, index: Ir, value: Ir) -> None:
-    item = _ITEMS.get(dtype)
-    value = _cast(item, builder, value) if item else builder.fptosi(value, WORD)
+    item = ITEMS.get(dtype)
+    value = converted(builder, value, item) if item else builder.fptosi(value, WORD)
     builder.store(value, _pointer(builder, address, builder.mul(index, WORD(8)), value.type))
 
 
@@ -131,7 +137,7 @@ def _finish(op: str, builder: Ir, sums: Ir) -> Ir:
     """Return a thread's result in float64, from a scale at which it stayed in range."""
     power = 2 if op == "sum_squares" else 1
     plain, large, small = (
-        builder.fmul(_cast(_DOUBLE, builder, value), _DOUBLE(scale**-power))
+        builder.fmul(converted(builder, value, _DOUBLE), _DOUBLE(scale**-power))
         for value, scale in zip(unpack(builder, sums), _SCALES, strict=True)
     )
     if op == "max" or sums.type.element == _DOUBLE:
@@ -152,10 +158,10 @@ def _thread_index(builder: Ir) -> Ir:
     return builder.add(first, _register(builder, "tid.x"))
 
 
-def _shuffle_down(distance: int, builder: Ir, word: Ir) -> Ir:
+def _shuffle(kind: str, distance: int, builder: Ir, word: Ir) -> Ir:
     everyone, last_lane = _INDEX(-1), _INDEX(WARP - 1)
     arguments = (everyone, word, _INDEX(distance), last_lane)
-    return call_named(builder, "llvm.nvvm.shfl.sync.down.i32", _INDEX, *arguments)
+    return call_named(builder, f"llvm.nvvm.shfl.sync.{kind}.i32", _INDEX, *arguments)
 
 
 def _keep(combine: Callable[..., Ir], builder: Ir, address: Ir, index: Ir, value: Ir) -> None:
@@ -163,7 +169,7 @@ def _keep(combine: Callable[..., Ir], builder: Ir, address: Ir, index: Ir, value
     distance = WARP
     while distance := distance // 2:
         pair = builder.bitcast(value, ir.VectorType(_INDEX, 2))
-        other = by_lane(functools.partial(_shuffle_down, distance), builder, pair)
+        other = by_lane(functools.partial(_shuffle, "down", distance), builder, pair)
         value = combine(builder, value, builder.bitcast(other, _DOUBLE))
     lane = builder.and_(_register(builder, "tid.x"), WORD(WARP - 1))
     with builder.if_then(builder.icmp_signed("==", lane, WORD(0))):
@@ -178,7 +184,9 @@ def _vocabulary() -> dict[str, object]:
     functions: dict[str, tuple[Ir, Callable[..., Ir]]] = {
         "thread_index": (types.int64, _thread_index),
         "locate": (types.int64, lambda builder, *args: call_named(builder, "locate", WORD, *args)),
-        "dither": (first, _dither),
+        "within": (first, _within),
+        DITHER: (first, halves.dither),
+        NOISE: (first, rounding_noise),
         "scramble": (first, scramble),
         "round_bfloat16": (first, halves.round_bfloat16),
         "round_float16": (first, halves.round_float16),
@@ -187,35 +195,35 @@ def _vocabulary() -> dict[str, object]:
     }
     for name in elementary.FUNCTIONS:
         functions[name] = (first, bind(by_lane, bind(elementary.emit, name)))
+    for name in blocks.OPERATIONS:
+        functions[name] = (first, bind(_in_blocks, name))
     for op in ("sum", "sum_squares", "max"):
         functions[f"accumulate_{op}"] = (first, bind(_accumulate, op))
         functions[f"finish_{op}"] = (types.float64, bind(_finish, op))
-    for dtype in (*_ITEMS, "int64"):
+    for dtype in (*ITEMS, "int64"):
         kind = {"bool": types.boolean, "float32": types.float32}.get(dtype, types.float64)
         functions[f"read_{dtype}"] = (kind, bind(_read, dtype))
         functions[f"write_{dtype}"] = (types.none, bind(_write, dtype))
     for dtype in ("float32", "float64"):
-        item, sums = _ITEMS[dtype], len(_SCALES)
-        functions[f"to_{dtype}"] = (bind(Vector.of, dtype=dtype), bind(_convert, item))
-        functions[f"start_{dtype}"] = (Vector(dtype, sums), bind(_splat, item, sums))
+        item, sums = ITEMS[dtype], len(_SCALES)
+        functions[f"to_{dtype}"] = (bind(Lanes.of, dtype=dtype), bind(converted, item=item))
+        functions[f"start_{dtype}"] = (Lanes(dtype, sums), bind(splat_as, dtype, sums))
     for count in (LANES, 1):
-        singles = Vector("float32", count)
+        singles = Lanes("float32", count)
         for buffer, bit in POSITIONS.items():
             functions[f"load_{buffer.dtype}_x{count}"] = (singles, bind(_load_position, bit, count))
-        for dtype, item in _ITEMS.items():
-            functions[f"splat_{dtype}_x{count}"] = (
-                Vector(dtype, count),
-                bind(_splat, item, count),
-            )
+        functions[f"load_scale_x{count}"] = (singles, bind(_load_scale, count))
+        functions[f"store_scale_x{count}"] = (types.none, _store_scale)
+        for dtype in ITEMS:
+            kind = Lanes(dtype, count)
+            functions[f"splat_{dtype}_x{count}"] = (kind, bind(splat_as, dtype, count))
         for dtype in ("float32", "float64", *NARROW):
-            kind, load = (
-                (Vector(dtype, count), _load) if dtype in _ITEMS else (singles, _load_short)
-            )
+            kind, load = (Lanes(dtype, count), _load) if dtype in ITEMS else (singles, _load_short)
             functions[f"load_{dtype}_x{count}"] = (kind, bind(load, dtype, count))
             functions[f"store_{dtype}_x{count}"] = (types.none, bind(_store, dtype))
     shared = ("words", "where", "logical_not", "real", "INF", "NAN")
     return (
-        {name: lanes.vocabulary(streaming=False)[name] for name in shared}
+        {name: lanes.vocabulary(LANES, streaming=False)[name] for name in shared}
         | {"divide": divide}
         | {
             name: primitive(result)(lambda *args, emit=emit: emit(*args))

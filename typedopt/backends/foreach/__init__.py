@@ -12,6 +12,7 @@ _LOWERED = {
     *node.LEAF_REDUCTIONS,
     *precision.ROUNDINGS,
     precision.DITHER,
+    precision.NOISE,
     noise.SCRAMBLE,
     node.ALONG,  # `staged.build` makes calls of these.
     node.CALL,

@@ -20,7 +20,8 @@ _ACCUMULATING = (
     rewriting.ADD_QUOTIENT,
 )
 # The further temporaries that the array back end's formula for an operation holds.
-_INSIDE = {precision.DITHER: 10, noise.SCRAMBLE: 6} | dict.fromkeys(precision.ROUNDINGS, 1)
+_INSIDE = {precision.DITHER: 10, precision.NOISE: 3, noise.SCRAMBLE: 6}
+_INSIDE |= dict.fromkeys(precision.ROUNDINGS, 1)
 
 
 class Instruction(NamedTuple):

@@ -10,9 +10,10 @@ import attrs
 from typedopt.arrays import Layout
 from typedopt.backends.job import HYPERPARAMETERS, Job, Task
 from typedopt.backends.kernels.source import Cell, Kernel
+from typedopt.graph import blocks
 from typedopt.graph.node import Scope
 from typedopt.graph.precision import POSITION_FACTOR, POSITIONS
-from typedopt.graph.variant import GRAD, LISTED
+from typedopt.graph.variant import GRAD, LISTED, Buffer
 
 
 class Irregular(NamedTuple):
@@ -28,6 +29,7 @@ class Irregular(NamedTuple):
         listed: Whether it is the mask of the listed rows.
         position: If it is one of `precision.POSITIONS`, 16 more than the bit of its addresses,
             counted from 0, at which its values start.
+        shift: The bits of an element's index that do not count, if it has a value for each block.
     """
 
     cell: int
@@ -38,6 +40,7 @@ class Irregular(NamedTuple):
     sparse: bool = False
     listed: bool = False
     position: int = 0
+    shift: int = 0
 
 
 class Wiring:
@@ -50,18 +53,19 @@ class Wiring:
         if job.fresh:
             self.target = {index: len(job.layouts) + n for n, index in enumerate(job.outputs)}
             orders = {
-                place.array: self.order(task)
+                place.array: self.order(task, buffer)
                 for task in job.tasks
                 for buffer, place in task.places.items()
                 if buffer.scope is Scope.ELEMENT
             }
             self.layouts += [job.layouts[index].new(orders.get(index)) for index in job.outputs]
 
-    def order(self, task: Task) -> tuple[int, ...]:
-        """Return the order in which a leaf's axes are swept: its parameter's order in memory."""
+    def order(self, task: Task, buffer: Buffer) -> tuple[int, ...]:
+        """Return the order in which a buffer's axes are swept: if it is free, that in memory."""
         assert task.param is not None
-        layout = self.job.layouts[task.param]
-        return tuple(range(len(layout.shape))) if task.sparse else layout.order
+        layout = self.job.layouts[task.places[buffer].array if buffer.per_block else task.param]
+        is_fixed = task.sparse or task.variant.has_blocks
+        return tuple(range(len(layout.shape))) if is_fixed else layout.order
 
     def size(self, task: Task) -> int:
         """Return the number of real elements of a leaf."""
@@ -93,16 +97,15 @@ class Wiring:
         """Yield the operands of a leaf that cannot be swept as they lie."""
         if not self.size(task):
             return
-        order = self.order(task)
         for buffer, cell in kernel.inputs.items():
             if buffer.scope is not Scope.ELEMENT or buffer.axes:
                 continue
             if buffer in POSITIONS:
-                yield from self._positions(task, cell, POSITIONS[buffer])
+                yield from self._positions(task, buffer, cell)
                 continue
             array = task.places[buffer].array
             layout = self.layouts[self.target.get(array, array) if task.rows_only else array]
-            shape, strides = _merged(layout, order, keep_first=task.sparse)
+            shape, strides = _merged(layout, self.order(task, buffer), keep_first=task.sparse)
             itemsize = layout.as_real().itemsize
             if buffer.name == LISTED:
                 itemsize = 8 if buffer.dtype == "float64" else 4
@@ -113,18 +116,19 @@ class Wiring:
             elif task.rows_only or not _contiguous(shape, strides, itemsize):
                 in_place = buffer in kernel.outputs and (task.rows_only or not self.job.fresh)
                 output = kernel.outputs[buffer] if in_place else 0
-                yield Irregular(cell, output, itemsize, shape, strides)
+                shift = blocks.LENGTH.bit_length() - 1 if buffer.per_block else 0
+                yield Irregular(cell, output, itemsize, shape, strides, shift=shift)
 
-    def _positions(self, task: Task, cell: int, bit: int) -> Iterator[Irregular]:
+    def _positions(self, task: Task, buffer: Buffer, cell: int) -> Iterator[Irregular]:
         """Describe the positions of a leaf's elements, unless a kernel can count them itself."""
         assert task.param is not None
         param = self.job.layouts[task.param]
         reals = param.itemsize // param.as_real().itemsize
         in_order = attrs.evolve(param, itemsize=reals * POSITION_FACTOR)
         in_order = in_order.packed(range(len(param.shape)))
-        shape, strides = _merged(in_order, self.order(task), keep_first=task.sparse)
+        shape, strides = _merged(in_order, self.order(task, buffer), keep_first=task.sparse)
         if task.rows_only or not _contiguous(shape, strides, POSITION_FACTOR):
-            yield Irregular(cell, 0, 2, shape, strides, position=bit + 16)
+            yield Irregular(cell, 0, 2, shape, strides, position=POSITIONS[buffer] + 16)
 
 
 def _merged(

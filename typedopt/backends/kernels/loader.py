@@ -18,10 +18,14 @@ from pathlib import Path
 
 from typedopt.backends import interrupts
 from typedopt.backends.kernels import cache
+from typedopt.backends.kernels.source import LANES
 from typedopt.backends.kernels.target import processor
+from typedopt.graph import blocks, noise
 from typedopt.stubs import llvm, locks
 
 _BACKENDS = "typedopt.backends"
+# Beside the native packages, these modules' functions emit instructions.
+FORMULAS = [Path(each.__file__ or "") for each in (blocks, noise)]
 _SYMBOL = "typedopt_entry"
 
 _numbers = itertools.count()  # A name is never used twice, even after a failed link.
@@ -46,10 +50,11 @@ def driver(module: str, name: str) -> int:
 
 
 @functools.cache
-def kernel(source: str, *, streaming: bool = False) -> int:
+def kernel(source: str, lanes: int = LANES, *, streaming: bool = False) -> int:
     """Return the address of the function that a generated source defines."""
     module = functools.partial(importlib.import_module, f"{_BACKENDS}.kernels.native.compiler")
-    return load(f"{streaming} {source}", lambda: module().from_source(source, streaming=streaming))
+    text = f"{lanes} {streaming} {source}"
+    return load(text, lambda: module().from_source(source, lanes, streaming=streaming))
 
 
 def load(text: str, find: Callable[[], Callable[..., int]]) -> int:
@@ -84,7 +89,7 @@ def _toolchain() -> str:
     """Describe everything but a function's own text that its machine code depends on."""
     here = Path(__file__).parents[1]
     ours = hashlib.sha256()
-    for path in sorted([*here.glob("*/records.py"), *here.glob("*/native/*.py")]):
+    for path in sorted([*here.glob("*/records.py"), *here.glob("*/native/*.py"), *FORMULAS]):
         ours.update(path.read_bytes())
     versions = [importlib.metadata.version(package) for package in ("numba", "llvmlite")]
     return repr((ours.hexdigest(), versions, sys.version, llvm.get_process_triple(), processor()))

@@ -20,11 +20,13 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from typedopt.graph import context, node, passes, precision
+from typedopt.graph import blocks, context, node, passes, precision
 from typedopt.graph.node import Node, Scope
 from typedopt.graph.operations import OPERATIONS
 from typedopt.graph.storage import widened
 from typedopt.graph.variant import FRESH, GRAD, PRESENT, SALT, SIZE, Buffer, Variant, buffer_of
+
+LANES = 16  # The elements of a vector, unless it must hold a block.
 
 
 class Cell:
@@ -54,6 +56,7 @@ class Kernel:
         cells: The length of a row.
         results: How many leaf reductions it keeps.
         storing_phase: The one phase that writes elements, or -1.
+        lanes: The elements of a vector.
     """
 
     source: str
@@ -62,11 +65,17 @@ class Kernel:
     cells: int
     results: int
     storing_phase: int
+    lanes: int
 
 
 def _expression(op: str, args: Sequence[str]) -> str:
     infix = op in OPERATIONS and OPERATIONS[op].infix
     return infix.format(*args) if infix else f"{op}({', '.join(args)})"
+
+
+def storage_of(buffer: Buffer) -> str:
+    """Name the way in which a buffer is loaded and stored."""
+    return "scale" if buffer.per_block else buffer.dtype
 
 
 def literal(value: float) -> str:
@@ -86,6 +95,7 @@ class Writer:
 
     def __init__(self, variant: Variant, totals: tuple[Node, ...], width: int) -> None:
         self.dtype = variant.dtype
+        self.lanes = blocks.LENGTH if variant.has_blocks else LANES
         self.totals = totals
         self.width = width
         self.results = [each for each in variant.nodes() if each.op in node.LEAF_REDUCTIONS]
@@ -121,7 +131,8 @@ class Writer:
                     self.tally(phase, reset=last and index == len(phases) - 1)
         self.emit("return 0")
         source = "\n".join(self.lines) + "\n"
-        return Kernel(source, self.inputs, self.outputs, self.cells, len(self.results), storing)
+        cells = (self.inputs, self.outputs, self.cells)
+        return Kernel(source, *cells, len(self.results), storing, self.lanes)
 
     def emit(self, line: str) -> None:
         """Add a line."""
@@ -218,7 +229,8 @@ class Writer:
 
     def accumulate(self, index: int, reduction: Node, name: str, neutral: str) -> None:
         """Take a vector of elements into the sweep's reduction with this index."""
-        term = self.assign("x", f"widen({self.element(reduction.args[0])}, i, stop, {neutral})")
+        wide = f"to_float64({self.element(reduction.args[0])})"
+        term = self.assign("x", f"within({wide}, i, stop, {neutral})")
         term = f"{term} * {term}" if reduction.op == "sum_squares" else term
         self.emit(f"{name} = {combined(reduction.op, name, term)}")
 
@@ -268,7 +280,7 @@ class Writer:
     ) -> str:
         """Return the opening of a call that loads or stores a buffer's elements."""
         address = self.assign(f"{buffer.name}_{verb}", self.cell(cells[buffer]))
-        return f"{verb}_{buffer.dtype}({address}, i, {self.limit(needed, sweep)}"
+        return f"{verb}_{storage_of(buffer)}({address}, i, {self.limit(needed, sweep)}"
 
     def loop_expression(self, each: Node, loads: dict[Node, str]) -> str:
         """Return the expression for a value inside the loop."""
@@ -276,6 +288,9 @@ class Writer:
             test, *choices = each.args
             return _expression(each.op, [self.tests[test], *map(self.element, choices)])
         if each.op != "read":
+            if each.op == blocks.SCALE:  # A leaf may end within a block.
+                [value] = each.args
+                self.names[value] = self.assign("x", f"within({self.names[value]}, i, stop, 0.0)")
             return _expression(each.op, [self.element(arg) for arg in each.args])
         buffer = buffer_of(each)
         if ("float32" if buffer in precision.POSITIONS else widened(buffer.dtype)) == self.dtype:

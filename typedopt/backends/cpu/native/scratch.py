@@ -32,6 +32,7 @@ def _move(
     strides = words(operand.dimensions + 8 * operand.ndim)
     last, itemsize = operand.ndim - 1, operand.itemsize
     width, stride = shape[last], strides[last]
+    start, stop = start >> operand.shift, -(-stop >> operand.shift)
     while start < stop:
         outer = divide(start, width)
         inner = start - outer * width
@@ -109,7 +110,7 @@ def via_scratch(address: int, index: int, start: int, stop: int, partials: int, 
                 _expand(leaf.operands, number, data, buffer, start, stop)
             else:
                 _move(leaf.operands, number, data, buffer, start, stop, 0)
-            redirected[operand.cell] = buffer - start * operand.itemsize
+            redirected[operand.cell] = buffer - (start >> operand.shift) * operand.itemsize
             if operand.output_cell:
                 redirected[operand.output_cell] = redirected[operand.cell]
         number += 1

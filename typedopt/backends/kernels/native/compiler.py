@@ -10,9 +10,9 @@ from typedopt.stubs import llvm
 from typedopt.stubs.numba import cfunc, types
 
 
-def from_source(source: str, *, streaming: bool) -> Callable[..., int]:
+def from_source(source: str, lanes: int, *, streaming: bool) -> Callable[..., int]:
     """Return the function that a generated source defines."""
-    namespace = {"__name__": "typedopt_generated", **vocabulary(streaming=streaming)}
+    namespace = {"__name__": "typedopt_generated", **vocabulary(lanes, streaming=streaming)}
     exec(source, namespace)  # noqa: S102 - The text is the library's own.
     kernel: Callable[..., int] = namespace["kernel"]  # type: ignore[assignment]
     return kernel

@@ -1,19 +1,20 @@
-"""Conversions between vectors of float32 and of 16 bits.
+"""Conversions between vectors of float32 and of fewer bits.
 
 They need no special instructions, except for `NATIVE_FLOAT16`.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
-from typedopt.backends.kernels.native.primitives import Ir
+from typedopt.backends.kernels.native.primitives import Ir, converted
+from typedopt.graph.storage import STORAGE
 from typedopt.stubs.numba import ir
 
 _INFINITY = 0x7F800000
 _MAGNITUDE = 0x7FFFFFFF
 _HIGH_HALF = 0xFFFF0000
-_QUIET = 0x00400000
 _REBIAS = (127 - 15) << 23  # From float16's exponent to float32's.
 _SMALLEST_NORMAL = _REBIAS + (1 << 23)  # Of float16, as a float32.
 _ONE_HALF = 0x3F000000  # Floats near 0.5 are as far apart as float16's denormals.
@@ -51,7 +52,7 @@ def _carried(builder: Ir, value: Ir, addend: Ir) -> Ir:
     """Add to the low 16 bits of a float32 and drop them. A NaN stays one."""
     bits = _bits(builder, value)
     is_nan = builder.fcmp_unordered("uno", value, value)
-    total = builder.select(is_nan, _with(builder.or_, bits, _QUIET), builder.add(bits, addend))
+    total = builder.select(is_nan, bits.type([-1] * bits.type.count), builder.add(bits, addend))
     return _float(builder, _with(builder.and_, total, _HIGH_HALF))
 
 
@@ -63,8 +64,9 @@ def round_bfloat16(builder: Ir, value: Ir) -> Ir:
 
 def dither(builder: Ir, value: Ir, noise: Ir) -> Ir:
     """Round to bfloat16 as `precision.DITHER` describes."""
-    addend = _with(builder.and_, builder.fptosi(noise, _like(noise, ir.IntType(32))), 0xFFFF)
-    return _carried(builder, value, addend)
+    addend = builder.fptoui(noise, _like(noise, ir.IntType(32)))
+    dithered = _carried(builder, converted(builder, value, ir.FloatType()), addend)
+    return converted(builder, dithered, value.type.element)
 
 
 def from_bfloat16(builder: Ir, short: Ir) -> Ir:
@@ -131,20 +133,31 @@ def _to_native(builder: Ir, value: Ir) -> Ir:
     return builder.bitcast(half, _like(value, ir.IntType(16)))
 
 
-def from_int16(builder: Ir, short: Ir) -> Ir:
-    """Widen, exactly."""
-    return builder.sitofp(short, _like(short, ir.FloatType()))
+def _from_integers(convert: Callable[..., Ir], builder: Ir, short: Ir) -> Ir:
+    return convert(builder, short, _like(short, ir.FloatType()))
 
 
-def to_int16(builder: Ir, value: Ir) -> Ir:
+def _to_integers(bits: int, builder: Ir, value: Ir) -> Ir:
     """Narrow a whole number that is in range."""
-    return _short(builder, builder.fptosi(value, _like(value, ir.IntType(32))))
+    whole = builder.fptosi(value, _like(value, ir.IntType(32)))
+    return builder.trunc(whole, _like(value, ir.IntType(bits)))
+
+
+def _of_integers(convert: Callable[..., Ir], bits: int) -> tuple[Callable[..., Ir], ...]:
+    return functools.partial(_from_integers, convert), functools.partial(_to_integers, bits)
+
+
+def item_of(dtype: str) -> Ir:
+    """Return the integer type in which a narrow dtype is loaded and stored."""
+    return ir.IntType(8 * STORAGE[dtype].itemsize)
 
 
 CODECS = {
     "bfloat16": (from_bfloat16, to_bfloat16),
     "float16": (from_float16, to_float16),
-    "int16": (from_int16, to_int16),
+    "int16": _of_integers(ir.IRBuilder.sitofp, 16),
+    "int8": _of_integers(ir.IRBuilder.sitofp, 8),
+    "uint8": _of_integers(ir.IRBuilder.uitofp, 8),
 }
 # The same for float16, twice as fast, if the processor converts it. Elsewhere it would not link.
 NATIVE_FLOAT16 = (_from_native, _to_native)

@@ -1,4 +1,4 @@
-"""The vocabulary of generated kernels, on vectors of 16 elements.
+"""The vocabulary of generated kernels, on vectors of 16 elements, or of a block of 32.
 
 Kernels are vectorised by construction. LLVM's loop vectoriser would give up on outputs that
 may be their own inputs, and would make the order of a sum depend on the processor.
@@ -16,24 +16,24 @@ from typedopt.backends.kernels.native.primitives import (
     WORD,
     Ir,
     call_named,
+    converted,
     define,
     divide,
     lesser,
     pointer,
     primitive,
+    splat,
     words,
 )
-from typedopt.backends.kernels.native.words import scramble
+from typedopt.backends.kernels.native.words import Codec, rounding_noise, scramble
 from typedopt.backends.kernels.target import processor
+from typedopt.graph import blocks, precision
 from typedopt.graph.operations import C_NAMES, FUNCTIONS
-from typedopt.graph.precision import POSITION_FACTOR, POSITIONS
 from typedopt.graph.storage import NARROW
 from typedopt.stubs.numba import ir, models, register_model, types
 
-LANES = 16
-_INDEX = ir.IntType(32)
-_SHORT = ir.IntType(16)
-_ITEMS = {"bool": ir.IntType(1), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+_INDEX, _SHORT, _BYTE, _SINGLE = ir.IntType(32), ir.IntType(16), ir.IntType(8), ir.FloatType()
+ITEMS = {"bool": ir.IntType(1), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 # LLVM has instructions for these. Any other function is the C library's, called for each lane.
 _INTRINSICS = ("fabs", "sqrt", "floor", "maximum", "minimum")
 _CONVERTS_FLOAT16 = {"+f16c", "+fp-armv8"} & set(processor()[1].split(","))
@@ -43,22 +43,18 @@ _CODECS = halves.CODECS | ({"float16": halves.NATIVE_FLOAT16} if _CONVERTS_FLOAT
 class Lanes(types.Type):  # type: ignore[misc]
     """Numba's type for a vector."""
 
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
-        super().__init__(f"Lanes({dtype})")
+    def __init__(self, dtype: str, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Lanes({dtype}, {count})")
 
     def of(self, dtype: str) -> Lanes:
         """Return the type of a vector that is as long, and of another dtype."""
-        return Lanes(dtype)
+        return Lanes(dtype, self.count)
 
 
 @register_model(Lanes)
 def _model(manager: Ir, lanes: Lanes) -> Ir:
-    return models.PrimitiveModel(manager, lanes, _vector(_ITEMS[lanes.dtype]))
-
-
-def _vector(item: Ir) -> Ir:
-    return ir.VectorType(item, LANES)
+    return models.PrimitiveModel(manager, lanes, ir.VectorType(ITEMS[lanes.dtype], lanes.count))
 
 
 def _suffix(kind: Ir) -> str:
@@ -67,38 +63,30 @@ def _suffix(kind: Ir) -> str:
     return str(kind.intrinsic_name)
 
 
-def _splat(builder: Ir, value: Ir) -> Ir:
-    first = builder.insert_element(_vector(value.type)(ir.Undefined), value, _INDEX(0))
-    return builder.shuffle_vector(first, first, _vector(_INDEX)(None))
+def splat_as(dtype: str, count: int, builder: Ir, value: Ir) -> Ir:
+    """Convert a scalar, and copy it to every lane."""
+    return splat(builder, converted(builder, value, ITEMS[dtype]), count)
 
 
-def _convert(builder: Ir, value: Ir, dtype: str) -> Ir:
-    item = _ITEMS[dtype]
-    target = _vector(item) if isinstance(value.type, ir.VectorType) else item
-    if value.type == target:
-        return value
-    return builder.fpext(value, target) if dtype == "float64" else builder.fptrunc(value, target)
-
-
-def _mask(builder: Ir, index: Ir, stop: Ir) -> Ir:
+def _mask(builder: Ir, count: int, index: Ir, stop: Ir) -> Ir:
     """Mark the lanes before `stop`. It is never more than a chunk away, so 32 bits will do."""
-    left = _splat(builder, builder.trunc(builder.sub(stop, index), _INDEX))
-    return builder.icmp_signed("<", _vector(_INDEX)(list(range(LANES))), left)
+    left = splat(builder, builder.trunc(builder.sub(stop, index), _INDEX), count)
+    return builder.icmp_signed("<", left.type(list(range(count))), left)
 
 
 def _whole_or_part(
-    builder: Ir, index: Ir, stop: Ir, whole: Callable[[], Ir], part: Callable[[Ir], Ir]
+    builder: Ir, count: int, index: Ir, stop: Ir, whole: Callable[[], Ir], part: Callable[[Ir], Ir]
 ) -> list[tuple[Ir, Ir]]:
     """Emit a plain access for a whole vector, a masked one for a tail, and none past `stop`."""
     outcomes = []
-    is_whole = builder.icmp_signed("<=", builder.add(index, WORD(LANES)), stop)
+    is_whole = builder.icmp_signed("<=", builder.add(index, WORD(count)), stop)
     with builder.if_else(is_whole, likely=True) as (then, otherwise):
         with then:
             outcomes.append((whole(), builder.block))
         with otherwise:
             before = builder.block
             with builder.if_then(builder.icmp_signed("<", index, stop)):
-                value, inside = part(_mask(builder, index, stop)), builder.block
+                value, inside = part(_mask(builder, count, index, stop)), builder.block
             if not isinstance(value.type, ir.VoidType):
                 outcomes.append(
                     (_merge(builder, (value, inside), (value.type(None), before)), builder.block)
@@ -113,12 +101,21 @@ def _merge(builder: Ir, *outcomes: tuple[Ir, Ir]) -> Ir:
     return merged
 
 
-def _load(item: Ir, builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
-    kind = _vector(item)
+def zero_unless(builder: Ir, test: Ir, emit: Callable[[], Ir]) -> Ir:
+    """Emit a value that is computed only if a condition holds."""
+    before = builder.block
+    with builder.if_then(test):
+        value, inside = emit(), builder.block
+    return _merge(builder, (value, inside), (value.type(None), before))
+
+
+def _load(item: Ir, count: int, builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
+    kind = ir.VectorType(item, count)
     at = builder.bitcast(pointer(builder, address, item, index), kind.as_pointer())
     name = f"llvm.masked.load.{_suffix(kind)}.p0"
     outcomes = _whole_or_part(
         builder,
+        count,
         index,
         stop,
         lambda: builder.load(at, align=1),
@@ -136,7 +133,8 @@ def _streamed(builder: Ir, value: Ir, at: Ir) -> None:
 
     The atomic operation with which a thread ends its sweep makes such stores visible.
     """
-    size = 32 if value.type.element == _SHORT else 64  # A vector, or else a cache line.
+    bits = getattr(value.type.element, "width", 32) * value.type.count
+    size = min(bits // 8, 64)  # A vector, or else a cache line.
     offset = builder.and_(builder.ptrtoint(at, WORD), WORD(size - 1))
     with builder.if_else(builder.icmp_signed("==", offset, WORD(0))) as (aligned, otherwise):
         with aligned:
@@ -152,6 +150,7 @@ def _store(whole: Ir, builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) 
     name = f"llvm.masked.store.{_suffix(value.type)}.p0"
     _whole_or_part(
         builder,
+        value.type.count,
         index,
         stop,
         lambda: whole(builder, value, at),
@@ -159,15 +158,41 @@ def _store(whole: Ir, builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) 
     )
 
 
-def _load_short(dtype: str, builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
-    return _CODECS[dtype][0](builder, _load(_SHORT, builder, address, index, stop))
+def _load_short(dtype: str, count: int, builder: Ir, *access: Ir) -> Ir:
+    return _CODECS[dtype][0](builder, _load(halves.item_of(dtype), count, builder, *access))
 
 
 def _store_short(
     dtype: str, whole: Ir, builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir
 ) -> None:
-    short = _CODECS[dtype][1](builder, _convert(builder, value, "float32"))
+    short = _CODECS[dtype][1](builder, converted(builder, value, _SINGLE))
     _store(whole, builder, address, index, stop, short)
+
+
+def _scale_at(builder: Ir, address: Ir, index: Ir) -> Ir:
+    return pointer(builder, address, _BYTE, builder.udiv(index, WORD(blocks.LENGTH)))
+
+
+def _load_scale(builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
+    needed = builder.icmp_signed("<", index, stop)
+    byte = zero_unless(builder, needed, lambda: builder.load(_scale_at(builder, address, index)))
+    return splat(builder, builder.uitofp(byte, _SINGLE), blocks.LENGTH)
+
+
+def _store_scale(builder: Ir, address: Ir, index: Ir, stop: Ir, value: Ir) -> None:
+    with builder.if_then(builder.icmp_signed("<", index, stop), likely=True):
+        byte = builder.fptoui(builder.extract_element(value, _INDEX(0)), _BYTE)
+        builder.store(byte, _scale_at(builder, address, index))
+
+
+def _largest(builder: Ir, vector: Ir) -> Ir:
+    name = f"llvm.vector.reduce.umax.{_suffix(vector.type)}"
+    return call_named(builder, name, vector.type.element, vector)
+
+
+def _in_blocks(op: str, builder: Ir, *args: Ir) -> Ir:
+    # With 16 bits, a block fills only one or two registers.
+    return getattr(Codec(builder, _SHORT, _largest), op)(*args)
 
 
 def _round_float16(builder: Ir, value: Ir) -> Ir:
@@ -175,30 +200,26 @@ def _round_float16(builder: Ir, value: Ir) -> Ir:
     return widen(builder, narrow(builder, value))
 
 
-def _load_position(bit: int, builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
-    """Load positions that are in scratch memory, or else count them."""
-    is_copied = builder.icmp_signed("!=", address, WORD(0))
-    copied = _load(_SHORT, builder, address, index, builder.select(is_copied, stop, WORD(0)))
-    first = _splat(builder, builder.trunc(builder.mul(index, WORD(POSITION_FACTOR)), _INDEX))
-    whole = builder.add(first, _vector(_INDEX)([lane * POSITION_FACTOR for lane in range(LANES)]))
-    half = builder.trunc(builder.lshr(whole, _vector(_INDEX)([bit] * LANES)), _vector(_SHORT))
-    position = builder.select(is_copied, copied, half)
-    return builder.uitofp(position, _vector(_ITEMS["float32"]))
+def _load_position(bit: int, count: int, builder: Ir, address: Ir, index: Ir, stop: Ir) -> Ir:
+    """Count positions, unless they are in scratch memory."""
+    kind = _INDEX if bit else _SHORT
+    first = builder.trunc(builder.mul(index, WORD(precision.POSITION_FACTOR)), kind)
+    steps = ir.VectorType(kind, count)([lane * precision.POSITION_FACTOR for lane in range(count)])
+    whole = builder.lshr(
+        builder.add(splat(builder, first, count), steps), steps.type([bit] * count)
+    )
+    counted = builder.trunc(whole, ir.VectorType(_SHORT, count)), builder.block
+    with builder.if_then(builder.icmp_signed("!=", address, WORD(0)), likely=False):
+        copied = _load(_SHORT, count, builder, address, index, stop), builder.block
+    return builder.uitofp(_merge(builder, counted, copied), ir.VectorType(_SINGLE, count))
 
 
-def _dither(builder: Ir, value: Ir, noise: Ir) -> Ir:
-    dithered = halves.dither(builder, _convert(builder, value, "float32"), noise)
-    return builder.fpext(dithered, value.type) if dithered.type != value.type else dithered
-
-
-def _widen(builder: Ir, value: Ir, index: Ir, stop: Ir, neutral: Ir) -> Ir:
-    wide = _convert(builder, value, "float64")
+def _within(builder: Ir, value: Ir, index: Ir, stop: Ir, neutral: Ir) -> Ir:
+    """Put a neutral value in the lanes from `stop` on."""
+    count = value.type.count
+    others = splat(builder, converted(builder, neutral, value.type.element), count)
     outcomes = _whole_or_part(
-        builder,
-        index,
-        stop,
-        lambda: wide,
-        lambda mask: builder.select(mask, wide, _splat(builder, neutral)),
+        builder, count, index, stop, lambda: value, lambda mask: builder.select(mask, value, others)
     )
     return _merge(builder, *outcomes)
 
@@ -212,10 +233,10 @@ def _keep(combine: Callable[..., Ir], builder: Ir, address: Ir, index: Ir, value
 
 
 def _read(dtype: str, builder: Ir, address: Ir, index: Ir) -> Ir:
-    value = builder.load(pointer(builder, address, _ITEMS.get(dtype, WORD), index), align=1)
+    value = builder.load(pointer(builder, address, ITEMS.get(dtype, WORD), index), align=1)
     if dtype == "int64":
-        return builder.sitofp(value, _ITEMS["float64"])
-    return _convert(builder, value, "float64")
+        return builder.sitofp(value, ITEMS["float64"])
+    return converted(builder, value, ITEMS["float64"])
 
 
 def _write(dtype: str, builder: Ir, address: Ir, index: Ir, value: Ir) -> None:
@@ -233,7 +254,7 @@ def _math(name: str) -> Callable[..., Ir]:
 def _from_c(name: str, builder: Ir, *args: Ir) -> Ir:
     def call(builder: Ir, *items: Ir) -> Ir:
         kind = items[0].type
-        return call_named(builder, name + "f" * (kind == _ITEMS["float32"]), kind, *items)
+        return call_named(builder, name + "f" * (kind == ITEMS["float32"]), kind, *items)
 
     return by_lane(call, builder, *args)
 
@@ -282,49 +303,56 @@ def _define_operators() -> None:
 
 
 @functools.cache
-def vocabulary(*, streaming: bool) -> dict[str, object]:
+def vocabulary(count: int, *, streaming: bool) -> dict[str, object]:
     """Return the names that a kernel uses. If `streaming`, its stores bypass the caches."""
     whole = _streamed if streaming else _cached
 
     def same(*args: Ir) -> Ir:
         return args[-1]
 
-    bind = functools.partial
+    def first(*args: Ir) -> Ir:
+        return args[0]
+
+    bind, singles = functools.partial, Lanes("float32", count)
     functions: dict[str, tuple[Ir, Callable[..., Ir]]] = {
         "where": (same, ir.IRBuilder.select),
         "logical_not": (same, ir.IRBuilder.not_),
-        "real": (types.float64, lambda b, x: b.sitofp(x, _ITEMS["float64"])),
-        "widen": (Lanes("float64"), _widen),
+        "real": (types.float64, lambda b, x: b.sitofp(x, ITEMS["float64"])),
+        "within": (first, _within),
         "round_bfloat16": (same, halves.round_bfloat16),
         "round_float16": (same, _round_float16),
-        "dither": (same, _dither),
+        precision.DITHER: (same, halves.dither),
+        precision.NOISE: (same, rounding_noise),
+        "load_scale": (singles, _load_scale),
+        "store_scale": (types.none, _store_scale),
         "scramble": (same, scramble),
         "keep_sum": (types.none, bind(_keep, ir.IRBuilder.fadd)),
         "keep_max": (types.none, bind(_keep, _math("maximum"))),
     }
-    for buffer, bit in POSITIONS.items():
-        functions[f"load_{buffer.dtype}"] = (Lanes("float32"), bind(_load_position, bit))
+    for buffer, bit in precision.POSITIONS.items():
+        functions[f"load_{buffer.dtype}"] = (singles, bind(_load_position, bit, count))
+    for name in blocks.OPERATIONS:
+        functions[name] = (same, bind(_in_blocks, name))
     for name in FUNCTIONS:
         own = C_NAMES.get(name, name)
         functions[name] = (same, _math(own) if own in _INTRINSICS else bind(_from_c, own))
     for dtype in ("float32", "float64", "int64"):
         functions[f"read_{dtype}"] = (types.float64, bind(_read, dtype))
         functions[f"write_{dtype}"] = (types.none, bind(_write, dtype))
-    for dtype in _ITEMS:
-        splat = bind(lambda dtype, b, x: _splat(b, _convert(b, x, dtype)), dtype)
-        functions[f"splat_{dtype}"] = (Lanes(dtype), splat)
+    for dtype in ITEMS:
+        functions[f"splat_{dtype}"] = (Lanes(dtype, count), bind(splat_as, dtype, count))
     for dtype in ("float32", "float64"):
-        functions[f"to_{dtype}"] = (Lanes(dtype), bind(_convert, dtype=dtype))
-        functions[f"load_{dtype}"] = (Lanes(dtype), bind(_load, _ITEMS[dtype]))
+        functions[f"to_{dtype}"] = (Lanes(dtype, count), bind(converted, item=ITEMS[dtype]))
+        functions[f"load_{dtype}"] = (Lanes(dtype, count), bind(_load, ITEMS[dtype], count))
         functions[f"store_{dtype}"] = (types.none, bind(_store, whole))
     for dtype in NARROW:
-        functions[f"load_{dtype}"] = (Lanes("float32"), bind(_load_short, dtype))
+        functions[f"load_{dtype}"] = (singles, bind(_load_short, dtype, count))
         functions[f"store_{dtype}"] = (types.none, bind(_store_short, dtype, whole))
     constants = {
         "words": words,
         "divide": divide,
         "lesser": lesser,
-        "STRIDE": LANES,
+        "STRIDE": count,
         "INF": math.inf,
         "NAN": math.nan,
     }

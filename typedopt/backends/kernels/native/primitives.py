@@ -105,6 +105,22 @@ def pointer(builder: Ir, address: Ir, item: Ir, index: Ir | None = None) -> Ir:
     return start if index is None else builder.gep(start, [index])
 
 
+def splat(builder: Ir, value: Ir, count: int) -> Ir:
+    """Copy a scalar to every lane of a vector."""
+    index = ir.IntType(32)
+    first = builder.insert_element(ir.VectorType(value.type, count)(ir.Undefined), value, index(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(index, count)(None))
+
+
+def converted(builder: Ir, value: Ir, item: Ir) -> Ir:
+    """Convert a real number, or a vector of them, to another precision."""
+    is_vector = isinstance(value.type, ir.VectorType)
+    kind = ir.VectorType(item, value.type.count) if is_vector else item
+    if value.type == kind:
+        return value
+    return builder.fpext(value, kind) if item == ir.DoubleType() else builder.fptrunc(value, kind)
+
+
 def external(name: str) -> Callable[..., int]:
     """Declare a C function whose arguments and result are pointers or words."""
     return primitive(types.int64)(lambda builder, *args: call_named(builder, name, WORD, *args))
@@ -194,8 +210,8 @@ def write_short(builder: Ir, address: Ir, value: Ir) -> None:
 
 @primitive(types.none)
 def copy_item(builder: Ir, target: Ir, source: Ir, itemsize: Ir) -> None:
-    """Copy 2, 4 or 8 bytes."""
-    for size in (2, 4, 8):
+    """Copy 1, 2, 4 or 8 bytes."""
+    for size in (1, 2, 4, 8):
         with builder.if_then(builder.icmp_signed("==", itemsize, WORD(size))):
             item = ir.IntType(8 * size)
             value = builder.load(pointer(builder, source, item), align=1)
