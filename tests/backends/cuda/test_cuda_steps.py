@@ -168,6 +168,26 @@ def test_sixteen_bit_steps_have_the_bits_of_the_cpu(gpu, dtype):
     assert bits(gpu.get(got)) == bits(expected)
 
 
+@pytest.mark.parametrize("update", [in_place, to.Optimizer.update])
+@pytest.mark.parametrize(
+    ("optimizer", "dtype"),
+    [
+        (to.Quantized(to.RMSprop(lr=0.01, momentum=0.5), min_size=0), "float32"),
+        (to.Quantized(to.SGD(lr=1e-3, momentum=0.9), min_size=0), "bfloat16"),
+        (to.StochasticRounding(to.SGD(lr=1e-3)), "float16"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else name_of(each),
+)
+def test_steps_that_round_at_random_have_the_bits_of_the_cpu(gpu, optimizer, dtype, update):
+    shapes = [(CHUNK + STRIDE + 39,), (7, 11), (3, 64)]
+    params, *grads = (random(shapes, seed, dtype) for seed in range(4))
+    grads[1][0][[5, 300]], grads[1][2] = (np.nan, 1e4), None
+    on_gpu = gpu.put(params)
+    on_gpu[1] = gpu.library.xp.swapaxes(gpu.put(np.ascontiguousarray(params[1].T)), 0, 1)
+    got = gpu.get(train(optimizer, on_gpu, map(gpu.put, grads), update))
+    assert_close(got, train(optimizer, params, grads), 0)
+
+
 VIEWS = {
     "unaligned": lambda a, xp: a.reshape(-1)[1:43].reshape(6, 7),
     "sliced": lambda a, xp: a[1:13:2, 2:9],
@@ -214,6 +234,7 @@ def test_broadcast_and_aliased_gradients(gpu):
         (to.ClipByGlobalNorm(to.Adagrad(lr=0.1)), "float32"),
         (to.LazyRows(to.Adam(lr=0.1)), "complex128"),
         (to.LazyRows(to.HalfPrecisionState(to.SGD(lr=0.1, momentum=0.5))), "bfloat16"),
+        (to.Quantized(to.Adagrad(lr=0.1), min_size=0), "float32"),
         (to.MovingAverage(to.LazyRows(to.SGD(lr=0.1, momentum=0.5)), 0.5), "float32"),
     ],
     ids=lambda each: each if isinstance(each, str) else name_of(each),

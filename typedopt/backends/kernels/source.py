@@ -20,10 +20,11 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from typedopt.backends.kernels import pipeline
 from typedopt.graph import blocks, context, node, passes, precision
 from typedopt.graph.node import Node, Scope
 from typedopt.graph.operations import OPERATIONS
-from typedopt.graph.storage import widened
+from typedopt.graph.storage import NARROW, widened
 from typedopt.graph.variant import FRESH, GRAD, PRESENT, SALT, SIZE, Buffer, Variant, buffer_of
 
 LANES = 16  # The elements of a vector, unless it must hold a block.
@@ -95,7 +96,10 @@ class Writer:
 
     def __init__(self, variant: Variant, totals: tuple[Node, ...], width: int) -> None:
         self.dtype = variant.dtype
-        self.lanes = blocks.LENGTH if variant.has_blocks else LANES
+        self.lanes = (
+            blocks.LENGTH if variant.has_blocks else int(__import__("os").environ.get("LN", LANES))
+        )
+        self.is_narrow = any(buffer.dtype in NARROW for buffer in variant.buffers)
         self.totals = totals
         self.width = width
         self.results = [each for each in variant.nodes() if each.op in node.LEAF_REDUCTIONS]
@@ -237,6 +241,9 @@ class Writer:
     def whole_loop(self, sweep: passes.Sweep, sums: Sequence[str], neutrals: Sequence[str]) -> None:
         """Write a loop, and what precedes it."""
         body, loads, stores = self.prepare(sweep)
+        if self.is_narrow and not sweep.reductions and len(legs := pipeline.legs(body)) > 1:
+            self.pipelined_loop(legs, loads, stores)
+            return
         self.emit("i = start")
         with self.block("while i < stop:"):
             for each in body:
@@ -246,6 +253,37 @@ class Writer:
             for call, value in stores:
                 self.emit(f"{call}, {self.element(value)})")
             self.emit("i += STRIDE")
+
+    def pipelined_loop(
+        self, legs: list[list[Node]], loads: dict[Node, str], stores: list[tuple[str, Node]]
+    ) -> None:
+        """Write a loop in which each leg is one vector behind the one before."""
+        needs = [[arg for each in leg for arg in each.args] for leg in legs]
+        needs[-1] += [value for _, value in stores]
+        handed: list[dict[Node, str]] = [{}]
+        for number in range(1, len(legs)):
+            later = set(itertools.chain(*needs[number:]))
+            kept = [each for each in [*handed[-1], *legs[number - 1]] if each in later]
+            starts = ["bool(False)" if each.boolean else f"{self.dtype}(0.0)" for each in kept]
+            handed.append(
+                {e: self.assign("h", f"splat_{s}") for e, s in zip(kept, starts, strict=True)}
+            )
+        self.emit("lead = start")
+        with self.block(f"while lead < stop + {len(legs) - 1} * STRIDE:"):
+            for number in reversed(range(len(legs))):
+                self.emit(f"i = lead - {number} * STRIDE")
+                with self.block("if (start <= i) & (i < stop):"):
+                    self.names |= handed[number]
+                    sources = passes.loop_nodes(list(filter(pipeline.is_source, needs[number])))
+                    for each in sources + legs[number]:
+                        self.names[each] = self.assign("x", self.loop_expression(each, loads))
+                    if number + 1 < len(legs):
+                        for each, name in handed[number + 1].items():
+                            self.emit(f"{name} = {self.names[each]}")
+                    else:
+                        for call, value in stores:
+                            self.emit(f"{call}, {self.element(value)})")
+            self.emit("lead += STRIDE")
 
     def prepare(
         self, sweep: passes.Sweep

@@ -6,7 +6,7 @@ They need no special instructions, except for `NATIVE_FLOAT16`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from typedopt.backends.kernels.native.primitives import Ir, converted
 from typedopt.graph.storage import STORAGE
@@ -69,14 +69,23 @@ def dither(builder: Ir, value: Ir, noise: Ir) -> Ir:
     return converted(builder, dithered, value.type.element)
 
 
+def _picked(builder: Ir, a: Ir, b: Ir, lanes: Sequence[int]) -> Ir:
+    return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes)))
+
+
 def from_bfloat16(builder: Ir, short: Ir) -> Ir:
-    """Widen, exactly."""
-    return _float(builder, _with(builder.shl, _wide(builder, short), 16))
+    """Widen, exactly. One shuffle takes fewer instructions than an extension and a shift."""
+    count = short.type.count
+    lanes = [each for lane in range(count) for each in (lane, count + lane)]
+    halves = _picked(builder, short.type(None), short, lanes)
+    return builder.bitcast(halves, _like(short, ir.FloatType()))
 
 
 def to_bfloat16(builder: Ir, value: Ir) -> Ir:
     """Narrow a value that is already rounded."""
-    return _short(builder, _with(builder.lshr, _bits(builder, value), 16))
+    count = 2 * value.type.count
+    halves = builder.bitcast(value, ir.VectorType(ir.IntType(16), count))
+    return _picked(builder, halves, halves, range(1, count, 2))
 
 
 def from_float16(builder: Ir, short: Ir) -> Ir:
