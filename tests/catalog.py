@@ -85,6 +85,7 @@ OPTIONS = {
     to.Lookahead: [{"sync_period": 3}],
     to.LossScale: [{"initial_scale": 1.0, "growth_steps": 1000}],
     to.MovingAverage: [{"average_decay": 0.8}],
+    to.Quantized: [{"min_size": 0}],
     to.SWA: [{"start_averaging": 1, "average_period": 2}],
 }
 

@@ -20,6 +20,7 @@ from typedopt.arrays.protocol import Layout, Library
 from typedopt.arrays.ranks import Ranks
 from typedopt.arrays.torch import LIBRARY as TORCH
 from typedopt.arrays.torch import Torch, shared_tensor
+from typedopt.graph import blocks
 
 
 def _local(tensor: Array) -> Array:
@@ -145,6 +146,11 @@ class Distributed(Torch):
         return TORCH.address(_local(array))
 
     def _empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+        if dtype == blocks.DTYPE and shape != like.shape:  # Scales are divided like their slot.
+            part = _local(like)
+            part = super()._empty(part, blocks.shape_of_scales(tuple(part.shape)), dtype)
+            spread = _Spread(like.device_mesh, like.placements, shape)
+            return spread.wrap(part, torch.empty(shape, device="meta"))
         # A clock is never distributed, though its length may happen to be the leaf's.
         return super()._empty(_local(like) if dtype == "int64" else like, shape, dtype)
 
@@ -157,7 +163,7 @@ class Distributed(Torch):
     def from_numpy(self, values: NDArray[np.generic], like: Array) -> Array:
         whole = TORCH.from_numpy(values, _local(like))
         is_slot = values.shape == like.shape and values.dtype != np.int64
-        return placed_like(whole, like) if is_slot else whole
+        return placed_like(whole, like) if is_slot or values.dtype == blocks.DTYPE else whole
 
 
 def placed_like(whole: torch.Tensor, like: DTensor) -> Array:

@@ -9,6 +9,7 @@ from typing import TypeVar, cast, overload
 from typedopt.api.optimizer import Concrete, Optimizer
 from typedopt.arrays import Layout, describe
 from typedopt.checkpoint.arrays import state_from_arrays, state_to_arrays
+from typedopt.checkpoint.recoding import RESIDUAL, goes_with_storage, recoded
 from typedopt.errors import CheckpointError
 from typedopt.spec.state import State
 
@@ -55,11 +56,11 @@ def carried_keys(saved: Collection[str], wanted: Collection[str], *, drop: bool)
         layer, _, rest = key.partition("/")
         field = rest.partition("/")[0]
         # A new layer joins the one clock, but has not seen any leaf.
-        shared = field == "_residual" or (field in _CLOCK[:2] and not sources[layer])
+        shared = field == RESIDUAL or (field in _CLOCK[:2] and not sources[layer])
         if (source := f"{outermost if shared else sources[layer]}/{rest}") in saved:
             found[key] = source
     left = {"/".join(key.split("/")[:2]) for key in {*saved}.difference(found.values())}
-    if not drop and (lost := sorted(slot for slot in left if not slot.endswith(_CLOCK))):
+    if not drop and (lost := sorted(slot for slot in left if not (slot.endswith(_CLOCK) or goes_with_storage(slot)))):
         raise CheckpointError(
             f"the new stack has no place for {', '.join(map(repr, lost[:3]))}; "
             "pass drop=True to go on without"
@@ -90,6 +91,5 @@ def carry_over(old: O, state: State[P, O], new: object, params: P, *, drop: bool
     saved, stack = state_to_arrays(old, state, params), cast("Optimizer", new)
     arrays = state_to_arrays(stack, stack.init(params), params)
     for key, source in carried_keys(saved, arrays, drop=drop).items():
-        found, wanted = (cast("Layout", describe(each)) for each in (saved[source], arrays[key]))
-        arrays[key] = found.library.to_numpy(saved[source]).astype(wanted.dtype, copy=False)
+        arrays.update(recoded(saved, source, key, cast("Layout", describe(arrays[key])).dtype))
     return state_from_arrays(stack, arrays, params)

@@ -48,9 +48,8 @@ class Ftrl(Optimizer):
     lr_power: Annotated[rules.Hyper, rules.Interval(high=0)] | None = None
 
     def init(self, params: P) -> FtrlState[P]:
-        return FtrlState(
-            rules.full_like(params, self.initial_accumulator), rules.zeros_like(params)
-        )
+        exact = rules.in_full_precision(params)  # The weights are computed from these two alone.
+        return FtrlState(rules.full_like(exact, self.initial_accumulator), rules.zeros_like(exact))
 
     def rule(
         self, grad: Tensor, state: FtrlState[Tensor], param: Tensor, step: Step

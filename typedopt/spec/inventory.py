@@ -10,6 +10,7 @@ import attrs
 from typedopt import trees
 from typedopt.arrays import Array, Layout, describe, overlap
 from typedopt.errors import TreeError
+from typedopt.graph import blocks
 from typedopt.graph.node import Scope
 from typedopt.graph.storage import FLOATS, widened
 from typedopt.spec.grad import Grad, is_inert
@@ -202,4 +203,6 @@ def slot_layout(value: Array, slot: Slot | None, param: Layout | None, name: str
         _require_beside(layout, param, subject)
         if slot.scope is Scope.ELEMENT:
             _require_same_spread(layout, param, subject)
+        elif slot.per_block and layout.local.shape != blocks.shape_of_scales(param.local.shape):
+            raise TreeError(f"{subject} is not distributed like its parameter; {STATE_CURE}")
     return layout

@@ -36,7 +36,7 @@ class Blocks(trees.Record):
 
 
 def in_full_precision(slots: P) -> P:
-    """In an `init`: mark slots that `Quantized` must leave alone, as where a rule subtracts two."""
+    """In an `init`: mark slots that `Quantized` must leave alone, since 5% of noise is too much."""
     return map_slots(lambda slot: attrs.evolve(slot, delicate=True), slots)
 
 

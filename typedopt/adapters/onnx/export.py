@@ -111,6 +111,8 @@ def _refuse_host_work(analysis: Analysis) -> None:
         )
     if any(each.op == SCRAMBLE for variant in job.variants() for each in variant.nodes()):
         raise RuleError("a rule that draws random numbers cannot be exported to ONNX")
+    if any(variant.has_blocks for variant in job.variants()):
+        raise RuleError("slots in 8 bits cannot be exported to ONNX; leave out Quantized")
     for task in job.tasks:
         if (task.variant.calls or task.variant.has_axes) and task.param is not None:
             raise RuleError(
