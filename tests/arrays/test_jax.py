@@ -287,6 +287,14 @@ def test_half_precision_state_rounds_as_the_kernels_do():
     np.testing.assert_array_equal(state.inner.momentum["w"], expected.inner.momentum["w"])
 
 
+def test_moments_in_8_bits_have_the_kernels_bytes():
+    opt = to.Quantized(to.SGD(lr=0.5, momentum=0.5), seed=7)
+    draw = np.random.default_rng(0).standard_normal
+    grads = [{"a": draw((70, 99), np.float32), "b": draw((70, 64), np.float32)} for _ in range(3)]
+    found = run(jax.jit(opt.update), opt, on_jax(grads[0]), map(on_jax, grads))
+    assert_close(found, run(opt.update, opt, grads[0], grads), 0)
+
+
 def test_complex_leaves_are_pairs_of_reals():
     opt = to.Adam(lr=0.1)
     _, params = run(jax.jit(opt.update), opt, jnp.zeros(2, "complex64"), [jnp.full(2, 3 + 4j)])

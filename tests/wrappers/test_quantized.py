@@ -131,7 +131,9 @@ def test_rare_rows_move_as_in_float32():
     often = np.where(np.arange(60) % 2, 0.01, 1)[:, None]
     for _ in range(600):
         grads.append(np.float32((rng.random((60, 1)) < often) * often**2 * (1 + noise((60, 12)))))
-    found, plain = (train(each, 0 * grads[0], grads, in_place)[1][1::2] for each in (QUANTIZED, ADAM))
+    found, plain = (
+        train(each, 0 * grads[0], grads, in_place)[1][1::2] for each in (QUANTIZED, ADAM)
+    )
     assert np.linalg.norm(found - plain) < 0.2 * np.linalg.norm(plain)
 
 
@@ -180,7 +182,9 @@ def test_small_updates_add_up_in_an_8_bit_residual():
 def test_a_run_resumes_exactly(tmp_path, dtype):
     params, *grads = (noise((50, 99), seed, dtype) for seed in range(5))
     to.save(tmp_path / "run", QUANTIZED, *train(QUANTIZED, params, grads[:2]))
-    resumed = to.load(tmp_path / "run", to.load_optimizer(tmp_path / "run"), np.asfortranarray(params))
+    resumed = to.load(
+        tmp_path / "run", to.load_optimizer(tmp_path / "run"), np.asfortranarray(params)
+    )
     for grad in grads[2:]:
         in_place(QUANTIZED, to.Grad(grad), *resumed)
     assert bits(resumed) == bits(train(QUANTIZED, params, grads))

@@ -87,6 +87,9 @@ class _Spread:
                 parts[axis] = parts.get(axis, 1) * self.mesh.size(number)
         return tuple(parts.items())
 
+    def of_shape(self, shape: tuple[int, ...]) -> _Spread:
+        return attrs.evolve(self, shape=shape)
+
     def unwrap(self, array: object) -> Array:
         if isinstance(array, DTensor):
             found = (array.device_mesh, array.placements, array.shape)

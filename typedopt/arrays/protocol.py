@@ -50,6 +50,9 @@ class Spread(Protocol):
     def cuts(self) -> tuple[tuple[int, int], ...]:
         """Each axis that is divided, with the number of its parts."""
 
+    def of_shape(self, shape: tuple[int, ...]) -> Spread:
+        """Return how an array of another shape is spread, if it is cut along the same axes."""
+
     def unwrap(self, array: object) -> Array:
         """Return this process's part, None for None, and False for anything spread otherwise."""
 

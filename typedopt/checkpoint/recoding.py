@@ -32,6 +32,20 @@ def goes_with_storage(key: str) -> bool:
     return _field(key) == RESIDUAL or _field(key).endswith(SCALES)
 
 
+def needs_recoding(found: str, wanted: str) -> bool:
+    """Tell whether a slot can go from one dtype to another, but not by a plain conversion."""
+    pair = {found, wanted}
+    has_reals = any("float" in each for each in pair)
+    return pair == {"int8", "int16"} or (blocks.DTYPE in pair and has_reals)
+
+
+def scales_of(saved: Mapping[str, Array], key: str) -> Array:
+    """Return the scales that go with the saved codes of a slot."""
+    if (scales := saved.get(_scales_key(key))) is None:
+        raise CheckpointError(f"the state has {key!r} in 8 bits, but not its scales")
+    return scales
+
+
 def _values(array: Array) -> NDArray[np.generic]:
     return cast("Layout", describe(array)).library.to_numpy(array)
 
@@ -48,13 +62,11 @@ def recoded(
         dtype: Its dtype there.
     """
     values = _values(saved[source])
-    if values.dtype == blocks.DTYPE != dtype:
-        if _scales_key(source) not in saved:
-            raise CheckpointError(f"the state has {source!r} in 8 bits, but not its scales")
-        values = from_blocks(values, _values(saved[_scales_key(source)]))
+    if values.dtype.name == blocks.DTYPE != dtype:
+        values = from_blocks(values, _values(scales_of(saved, source)))
     elif _field(key) == RESIDUAL:
         values = np.rint(values * (residual_limit(dtype) / residual_limit(values.dtype.name)))
-    if dtype == blocks.DTYPE != values.dtype:
+    if dtype == blocks.DTYPE != values.dtype.name:
         yield from zip((key, _scales_key(key)), to_blocks(values), strict=True)
     else:
         yield key, values.astype(dtype, copy=False)

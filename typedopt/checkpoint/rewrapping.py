@@ -60,7 +60,11 @@ def carried_keys(saved: Collection[str], wanted: Collection[str], *, drop: bool)
         if (source := f"{outermost if shared else sources[layer]}/{rest}") in saved:
             found[key] = source
     left = {"/".join(key.split("/")[:2]) for key in {*saved}.difference(found.values())}
-    if not drop and (lost := sorted(slot for slot in left if not (slot.endswith(_CLOCK) or goes_with_storage(slot)))):
+    if not drop and (
+        lost := sorted(
+            slot for slot in left if not (slot.endswith(_CLOCK) or goes_with_storage(slot))
+        )
+    ):
         raise CheckpointError(
             f"the new stack has no place for {', '.join(map(repr, lost[:3]))}; "
             "pass drop=True to go on without"

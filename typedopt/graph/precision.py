@@ -66,7 +66,7 @@ def _dithered(value: Node, dtype: str, noise: Node) -> Node:
         return node.make(DITHER, Scope.ELEMENT, value, noise)
     nearest = Tensor(rounded(value, dtype))
     error = Tensor(value) - nearest
-    reach = _error_bound(nearest, dtype) * 2.5  # Between 0.625 and 1.25 of the gap on either side.
+    reach = _error_bound(nearest, dtype) * 1.25  # Between 0.625 and 1.25 of the gap on either side.
     other = Tensor(rounded((nearest + _where(error < 0, -reach, reach)).node, dtype))
     goes = abs(other - nearest) * ((Tensor(noise) + 0.5) * 2.0**-16) < abs(error)
     return _where(goes, other, nearest).node

@@ -216,7 +216,10 @@ def test_eval_params_in_a_callback_and_a_context():
 
 def test_a_saved_model_resumes_exactly(tmp_path):
     lr = keras.optimizers.schedules.CosineDecay(0.05, 20)
-    inner = to.MultiOptimizer({"hidden": to.HalfPrecisionState(to.AdamW(lr=lr))}, to.SGD(lr=0.1))
+    inner = to.MultiOptimizer(
+        {"hidden": to.HalfPrecisionState(to.AdamW(lr=lr))},
+        to.Quantized(to.SGD(lr=0.1, momentum=0.5), min_size=0),
+    )
     model = compiled(KerasOptimizer(to.Accumulate(inner, 3)), "bfloat16")
     fit(model, 1)
     model.save(tmp_path / "model.keras")

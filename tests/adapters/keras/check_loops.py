@@ -127,6 +127,14 @@ def test_half_precision_state_rounds_as_the_core_does():
     np.testing.assert_array_equal(numpy(optimizer.variables[-1]), expected)
 
 
+def test_moments_in_8_bits_have_the_cores_bytes():
+    stack = to.Quantized(to.SGD(lr=0.5, momentum=0.5), seed=7)
+    grads = [{"w": np.random.default_rng(n).standard_normal(7001, np.float32)} for n in range(3)]
+    in_a_loop(optimizer := KerasOptimizer(stack), grads[0], grads, xla=True)
+    expected = in_the_core(stack, grads[0], grads)[0].inner.momentum["w"]
+    assert_close([*map(numpy, optimizer.variables[-2:])], [expected.codes, expected.scales], 0)
+
+
 @pytest.mark.parametrize("xla", [False, pytest.param(True, marks=only("tensorflow"))])
 def test_nan_reaches_the_variables_unless_it_is_skipped(xla):
     params, grads = {"w": np.ones(2, "f4")}, [{"w": np.array([np.nan, 1], "f4")}]

@@ -18,6 +18,7 @@ STACKS = {
     "window": to.Lookahead(to.Accumulate(to.SGD(lr=lambda step: 0.1 / (1 + step)), 2), 2),
     "routes": to.MultiOptimizer({"table": to.ScheduleFreeAdamW(), "bias": to.Lion()}, to.Muon()),
     "halves": to.HalfPrecisionState(ADAMW),
+    "bytes": to.Quantized(ADAMW, min_size=0),
 }
 
 

@@ -26,6 +26,8 @@ def folder(tmp_path_factory):
     for options in LAYOUTS:
         ranks.save(*run, folder / f"one{len(options)}", **options)
     torch.save([each.state_dict() for each in run], folder / "full.pt")
+    fit(*(run := ranks.in_8_bits()), BEFORE)
+    ranks.save(*run, folder / "one in 8 bits")
     run_together(folder, *([ranks.__file__, folder, rank] for rank in range(2)))
     return folder
 
@@ -78,6 +80,17 @@ def test_one_process_resumes_what_two_saved(folder, options):
 def test_one_process_resumes_what_two_saved_while_evaluating(folder):
     resumed = ranks.load(*start(network(), GLOBAL), folder / "evaluating")
     torch.testing.assert_close(whole(fit(*resumed, AFTER)), alone(GLOBAL), rtol=1e-11, atol=1e-11)
+
+
+def test_moments_in_8_bits_move_between_world_sizes(folder):
+    loaded = [ranks.load(*ranks.in_8_bits(), folder / f"{n} in 8 bits") for n in ("two", "one")]
+    expected = [ranks.moments(*run) for run in loaded]
+    assert [tuple(each.shape) for each in expected[0]] == [(5, 64), (5, 2)] * 2
+    assert_ranks_have(folder, "8 bits", expected, 0)
+
+
+def test_shards_that_would_cut_blocks_keep_bfloat16(folder):
+    assert results(folder, "8 bits, cut") == [([True, True, False, False], [[-4]] * 4)] * 2
 
 
 def test_asking_for_a_fresh_state_dict_takes_no_step():

@@ -12,6 +12,7 @@ from torch_runs import assert_same, by_kind, mlp, one, push, through_a_file, tra
 import typedopt as to
 from typedopt.adapters.torch import TorchOptimizer
 
+IN_8_BITS = functools.partial(to.Quantized, min_size=0)
 MOMENTUM = to.SGD(lr=0.1, momentum=0.9)
 
 
@@ -76,7 +77,9 @@ def test_loading_keeps_dtypes():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.complex64])
-@pytest.mark.parametrize("wrap", [to.MovingAverage, to.HalfPrecisionState])
+@pytest.mark.parametrize(
+    "wrap", [to.MovingAverage, to.HalfPrecisionState, to.StochasticRounding, IN_8_BITS]
+)
 def test_resuming_is_exact_in_every_dtype(dtype, wrap):
     def start():
         torch.manual_seed(0)
@@ -88,6 +91,40 @@ def test_resuming_is_exact_in_every_dtype(dtype, wrap):
     for source, target in zip(first, second, strict=True):
         target.load_state_dict(through_a_file(source.state_dict()))
     assert_same(train(*second, range(20)), train(*first, range(20)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_run_goes_on_in_8_bits_and_back(dtype):
+    model, stack = mlp(dtype), to.AdamW(lr=0.01)
+    plain, small, back = (TorchOptimizer(model, s) for s in (stack, IN_8_BITS(stack), stack))
+    train(model, plain, range(5))
+    small.load_state_dict(through_a_file(plain.state_dict()))
+    back.load_state_dict(through_a_file(small.state_dict()))
+    weight = model[0].weight
+    assert small.state[weight]["Quantized.AdamW/v"].dtype == torch.uint8
+    for key, near in (("m", 1e-4), ("v", 0), ("_residual", 130), ("_count", 0)):
+        if key != "_residual" or dtype == torch.bfloat16:
+            found, expected = (each.state[weight][f"AdamW/{key}"] for each in (back, plain))
+            torch.testing.assert_close(found, expected, rtol=0.07, atol=near)
+
+
+def test_torchs_own_run_goes_on_in_8_bits():
+    model = mlp(torch.float32)
+    train(model, theirs := torch.optim.AdamW(model.parameters(), 0.01), range(5))
+    twin = copy.deepcopy(model)
+    ours = TorchOptimizer(twin, IN_8_BITS(to.AdamW()))
+    ours.load_state_dict(theirs.state_dict())
+    assert_same(train(twin, ours, [5]), train(model, theirs, [5]), 1e-3)
+
+
+def test_codes_without_their_scales_are_refused():
+    model = mlp(torch.float32)
+    train(model, optimizer := TorchOptimizer(model, IN_8_BITS(to.AdamW())), range(2))
+    saved = optimizer.state_dict()
+    del saved["state"][0]["Quantized.AdamW/v_scales"]
+    for stack in (to.AdamW(), IN_8_BITS(to.AdamW())):
+        with pytest.raises(to.CheckpointError, match="not its scales"):
+            TorchOptimizer(model, stack).load_state_dict(saved)
 
 
 def test_the_layout_may_change_across_a_checkpoint():

@@ -167,6 +167,46 @@ def reshard(folder, **options):
     return whole(fit(*resumed, AFTER))
 
 
+def in_8_bits(shard=lambda model: model):
+    """Its first matrix has whole blocks in each row, so the ranks' blocks are one process's."""
+    torch.manual_seed(0)
+    layers = [nn.Linear(4, 64), nn.Linear(64, 5), nn.Linear(5, 3)]
+    routes = to.MultiOptimizer(
+        {r"1\.weight": to.Quantized(to.AdamW(lr=0.05), min_size=0)}, to.Adam()
+    )
+    return start(shard(nn.Sequential(*layers).double()), routes)
+
+
+def moments(model, optimizer):
+    slots = [
+        v
+        for k, v in optimizer.state[model[1].weight].items()
+        if "uint8" in str(getattr(v, "dtype", ""))
+    ]
+    return [each.full_tensor() if isinstance(each, DTensor) else each.clone() for each in slots]
+
+
+def reshard_8_bits(folder):
+    run = in_8_bits(fully_shard)
+    fit(*run, BEFORE)
+    save(*run, folder / "two in 8 bits")
+    saved, resumed = moments(*run), load(*in_8_bits(fully_shard), folder / "two in 8 bits")
+    torch.testing.assert_close(whole(fit(*resumed, AFTER)), whole(fit(*run, AFTER)), rtol=0, atol=0)
+    return saved, moments(*load(*in_8_bits(fully_shard), folder / "one in 8 bits"))
+
+
+def any_cut_in_8_bits():
+    """Rows, aligned columns, columns that cut a block, and a vector."""
+    cuts = [((5, 32), 0), ((3, 128), 1), ((3, 96), 1), ((70,), 0)]
+    params = [spread(torch.ones(shape), Shard(axis)) for shape, axis in cuts]
+    stack = to.Quantized(to.SGD(lr=1, momentum=0.5), min_size=0)
+    state = stack.init(params)
+    for _ in range(2):
+        state, params = stack.update(to.Grad([p * 0 + 2 for p in params]), state, params)
+    kinds = [isinstance(each, to.Blocks) for each in state.inner.momentum]
+    return kinds, [each.full_tensor().unique().tolist() for each in params]
+
+
 def from_full_state(folder):
     weights, state = torch.load(folder / "full.pt")
     model, optimizer = start(sharded(), GLOBAL)
@@ -246,6 +286,8 @@ def jobs(folder):
         "fsdp1 axes": lambda: flattened(
             to.AdamW(exclude_from_weight_decay=[to.FEWER_THAN_TWO_AXES]), use_orig_params=True
         ),
+        "8 bits": lambda: reshard_8_bits(folder),
+        "8 bits, cut": any_cut_in_8_bits,
         "full state": lambda: from_full_state(folder),
         "fsdp1": lambda: flattened(ELEMENTWISE, use_orig_params=True),
         "fsdp1 norms": lambda: flattened(to.LAMB(), use_orig_params=True),

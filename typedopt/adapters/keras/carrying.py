@@ -10,6 +10,7 @@ from typedopt.adapters.keras import tensors
 from typedopt.adapters.keras.variables import Variables
 from typedopt.arrays import Array
 from typedopt.checkpoint.keys import NEW_IN_FORMAT_2
+from typedopt.checkpoint.recoding import recoded
 from typedopt.checkpoint.rewrapping import carried_keys
 from typedopt.errors import CheckpointError
 
@@ -51,10 +52,10 @@ def carried(
     for key, entries in wanted.items():
         if entries is not None:
             values[key] = np.array([flat[sources[e]] if e in sources else 0 for e in entries])
-        else:
-            values[key] = (
-                flat[sources[key]] if key in sources else new.initial(new.fields[key].slot)
-            )
+        elif key in sources:
+            values.update(recoded(flat, sources[key], key, new.fields[key].slot.dtype))
+        elif key not in values:
+            values[key] = new.initial(new.fields[key].slot)
     return values | (new.loads.carried(saved) if new.loads else {})
 
 

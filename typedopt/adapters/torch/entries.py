@@ -22,16 +22,18 @@ from typedopt.arrays import Array, describe
 from typedopt.arrays.torch import shared_tensor
 from typedopt.checkpoint.arrays import require_same
 from typedopt.checkpoint.keys import NEW_IN_FORMAT_2, Stored
+from typedopt.checkpoint.recoding import goes_with_storage, needs_recoding, recoded, scales_of
 from typedopt.checkpoint.rewrapping import carried_keys
 from typedopt.checkpoint.roles import ROLE
 from typedopt.engine.listing import Listing
 from typedopt.errors import CheckpointError
+from typedopt.graph import blocks
 from typedopt.graph.node import Scope
 from typedopt.spec.inventory import summary
 from typedopt.spec.roles import Role
 from typedopt.spec.slots import Slot
 from typedopt.spec.state import AnyState
-from typedopt.tracer.template import initial_array
+from typedopt.tracer.template import home_of, initial_array
 
 type Entry = dict[str, Any]
 
@@ -44,7 +46,6 @@ NOTE = "_weights:"  # It starts the keys that a state dict adds about the model.
 
 MAPPINGS = (dict, Mapping)  # The first is the quicker test.
 _STEP = Scope.STEP
-_RESIDUAL = "/_residual"
 # Whoever writes these expects the step to read them, as torch's would.
 _TORCH_SLOTS = frozenset({"momentum_buffer", "exp_avg", "exp_avg_sq", "square_avg", "acc_delta"})
 _CURE = (
@@ -156,18 +157,15 @@ def _sources(
     found = [str(key) for key in keys if is_slot(key) and not str(key).endswith(ROLE)]
     had, has = layer_kinds(found), layer_kinds(wanted)
     if had != has and had and (drop or had[-1:] == has[-1:]):
-        # A residual comes and goes with the parameter's dtype.
-        halves = any(key.endswith(_RESIDUAL) for key in wanted)
-        found = [key for key in found if halves or not key.endswith(_RESIDUAL)]
         return carried_keys(found, wanted, drop=drop)
-    spared = {_RESIDUAL[1:], *NEW_IN_FORMAT_2}
     needed = {
         key
         for key in wanted
-        if not (partly or key.rpartition("/")[2] in spared or (first and re.search(r"\.\d", key)))
+        if not (partly or goes_with_storage(key) or (first and re.search(r"\.\d", key)))
+        and key.rpartition("/")[2] not in NEW_IN_FORMAT_2
     }
     common = {key: key for key in wanted if key in found}
-    unknown = {key for key in found if not (key in common or drop or key.endswith(_RESIDUAL))}
+    unknown = {key for key in found if not (key in common or drop or goes_with_storage(key))}
     require_same("slot", common.keys() | unknown, common.keys() | needed)
     return common
 
@@ -228,7 +226,15 @@ def assemble(
                 former = before.places.get(name, {}).get(key) if before else None
                 if copy or _brings_values(slot, former):
                     continue
-            if not waiting:
+            if waiting:
+                continue
+            if value.dtype is torch.uint8 and not slot.per_block:
+                scales_of(entry, source)
+            if _needs_recoding(value.dtype, slot.dtype):
+                library, _ = home_of(slot, inventory)
+                for each, values in recoded(entry, source, key, slot.dtype):
+                    arrays[wanted[each].slot.position] = library.from_numpy(values, like)
+            else:
                 arrays[slot.position] = beside(
                     value, like, slot.dtype, _label(source, name), copy=copy
                 )
@@ -285,7 +291,13 @@ def _check(value: object, slot: Slot, index: int | None, key: str, name: str) ->
 
 @functools.cache
 def _are_of_a_kind(found: torch.dtype, wanted: str) -> bool:
-    return (found.is_floating_point, found.is_complex) == ("float" in wanted, "complex" in wanted)
+    kind = ("float" in wanted, "complex" in wanted)
+    return (found.is_floating_point, found.is_complex) == kind or _needs_recoding(found, wanted)
+
+
+@functools.cache
+def _needs_recoding(found: torch.dtype, wanted: str) -> bool:
+    return needs_recoding(str(found).removeprefix("torch."), wanted)
 
 
 def _label(key: str, name: str) -> str:
@@ -306,7 +318,8 @@ def beside(value: torch.Tensor, like: Array, dtype: str, label: str, *, copy: bo
     assert found is not None
     assert param is not None
     library = param.library
-    spread = param.spread if found.shape == param.shape else None
+    is_divided = found.shape == param.shape or dtype == blocks.DTYPE
+    spread = param.spread.of_shape(found.shape) if param.spread and is_divided else None
     wanted = (library.storage(dtype, param.device), param.device, spread)
     if not copy and (found.dtype, found.device, found.spread) == wanted:
         return value
