@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 OURS, FLOOR = "typedopt", "floor"
 _ABSENT = "-"
-_PER_SECOND = {"µs": 1e6, "ms": 1e3}
+_PER_SECOND = {"µs": 1e6, "ms": 1e3, "MB": 1e-6}
 
 
 @dataclass(frozen=True)

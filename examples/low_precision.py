@@ -1,27 +1,30 @@
-"""Train a small transformer on Python's own documentation, in float32 and in 16 bits.
+"""Train a small transformer on Python's own documentation, with each way to save memory.
 
 Every run computes its loss and gradient in float32, from whatever weights its optimizer keeps,
-so the curves differ only by how the optimizers store numbers.
+so the results differ only by how the optimizers store numbers. If bitsandbytes is installed, its
+8-bit AdamW runs too.
 """
 
 import argparse
 import functools
-from collections.abc import Callable, Iterable
+import importlib
+import importlib.util
+from collections.abc import Callable
 from pydoc_data.topics import topics
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from torch import nn
-from torch.func import functional_call
 
 import typedopt as to
+from typedopt.adapters.torch import TorchOptimizer
 
 WIDTH, CONTEXT, BATCH, LR = 64, 48, 16, 3e-4
 TEXT = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")))
+ADAMW, LION, MUON = to.AdamW(lr=LR), to.Lion(lr=LR / 3), to.Muon(lr=10 * LR)
 
-Weights = dict[str, torch.Tensor]
-Starter = Callable[[Weights], Callable[[Weights], None]]
+Starter = Callable[[nn.Module], torch.optim.Optimizer]
 
 
 class Transformer(nn.Module):
@@ -45,68 +48,74 @@ class Transformer(nn.Module):
         return nn.functional.cross_entropy(self.head(x).transpose(1, 2), text[:, 1:])
 
 
-def ours(optimizer: to.Optimizer, weights: Weights) -> Callable[[Weights], None]:
-    """Return a function that steps the weights, given their gradients."""
-    state = optimizer.init(weights)
-    return lambda grads: optimizer.update_inplace(to.Grad(grads), state, weights)
+def ours(stack: to.Optimizer) -> Starter:
+    """Return a function that makes a model's optimizer."""
+    return functools.partial(TorchOptimizer, optimizer=stack)
 
 
-def torch_adamw(weights: Weights) -> Callable[[Weights], None]:
-    """The same, with PyTorch's AdamW."""
-    optimizer = torch.optim.AdamW(weights.values(), lr=LR)
-
-    def step(grads: Weights) -> None:
-        for name, weight in weights.items():
-            weight.grad = grads[name]
-        optimizer.step()
-
-    return step
+def theirs(module: str, name: str) -> Starter:
+    """The same, for another library's AdamW."""
+    return lambda model: getattr(importlib.import_module(module), name)(model.parameters(), lr=LR)
 
 
-def train(start: Starter, dtype: torch.dtype, steps: int) -> Iterable[float]:
-    """Yield the loss of each step. Every run sees the same weights and batches."""
-    torch.manual_seed(0)
-    model = Transformer()
-    weights = {name: weight.detach().to(dtype) for name, weight in model.named_parameters()}
-    step = start(weights)
+RUNS: dict[str, tuple[Starter, torch.dtype]] = {
+    "AdamW": (ours(ADAMW), torch.float32),
+    "HalfPrecisionState(AdamW)": (ours(to.HalfPrecisionState(ADAMW)), torch.float32),
+    "Quantized(AdamW)": (ours(to.Quantized(ADAMW)), torch.float32),
+    "bfloat16 AdamW": (ours(ADAMW), torch.bfloat16),
+    "bfloat16 Quantized(AdamW)": (ours(to.Quantized(ADAMW)), torch.bfloat16),
+    "bfloat16 StochasticRounding(Quantized(AdamW))": (
+        ours(to.StochasticRounding(to.Quantized(ADAMW))),
+        torch.bfloat16,
+    ),
+    "bfloat16 torch.optim.AdamW": (theirs("torch.optim", "AdamW"), torch.bfloat16),
+    "Lion": (ours(LION), torch.float32),
+    "Quantized(Lion)": (ours(to.Quantized(LION)), torch.float32),
+    "Muon": (ours(MUON), torch.float32),
+    "Quantized(Muon)": (ours(to.Quantized(MUON)), torch.float32),
+}
+if importlib.util.find_spec("bitsandbytes"):
+    RUNS["bitsandbytes AdamW8bit"] = (theirs("bitsandbytes.optim", "AdamW8bit"), torch.float32)
+
+
+def passages(starts: torch.Tensor) -> torch.Tensor:
+    """Return the text from each start on."""
+    return TEXT[starts[:, None] + torch.arange(CONTEXT + 1)]
+
+
+def final_loss(start: Starter, dtype: torch.dtype, steps: int, seed: int) -> float:
+    """Train, and score passages from all over the text. A seed fixes the weights and batches."""
+    torch.manual_seed(seed)
+    model = Transformer().to(dtype)
+    optimizer = start(model)
+
+    def loss_of(batch: torch.Tensor) -> torch.Tensor:
+        wide = {name: weight.float() for name, weight in model.named_parameters()}
+        return torch.func.functional_call(model, wide, batch)
+
     for _ in range(steps):
-        batch = TEXT[torch.randint(len(TEXT) - CONTEXT, (BATCH, 1)) + torch.arange(CONTEXT + 1)]
-        wide = {name: weight.detach().float().requires_grad_() for name, weight in weights.items()}
-        loss = functional_call(model, wide, batch)
-        grads = torch.autograd.grad(loss, list(wide.values()))
-        step({name: grad.to(dtype) for name, grad in zip(wide, grads, strict=True)})
-        yield loss.item()
+        optimizer.zero_grad()
+        loss_of(passages(torch.randint(len(TEXT) - CONTEXT, (BATCH,)))).backward()
+        optimizer.step()
+    return loss_of(passages(torch.arange(0, len(TEXT) - CONTEXT, len(TEXT) // 500))).item()
 
 
 def main() -> None:
-    """Print each run's final loss, and plot how far each strays from float32."""
+    """Print and plot each run's final loss for each seed."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS, metavar="NAME")
     parser.add_argument("--plot", default="low_precision.png")
     arguments = parser.parse_args()
-    plain = functools.partial(ours, to.AdamW(lr=LR))
-    halved = functools.partial(ours, to.HalfPrecisionState(to.AdamW(lr=LR)))
-    runs: dict[str, tuple[Starter, torch.dtype]] = {
-        "float32": (plain, torch.float32),
-        "bfloat16 parameters": (plain, torch.bfloat16),
-        "half-precision state": (halved, torch.float32),
-        "torch.optim.AdamW on bfloat16": (torch_adamw, torch.bfloat16),
-    }
-    window = np.ones(min(20, arguments.steps))
-    curves = {
-        name: np.convolve(list(train(*run, arguments.steps)), window / len(window), "valid")
-        for name, run in runs.items()
-    }
-    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
-    for name, curve in curves.items():
-        excess = 100 * (curve / curves["float32"] - 1)
-        print(f"{name}: final loss {curve[-1]:.4f} ({excess[-1]:+.2f}%)")
-        steps = np.arange(len(window), arguments.steps + 1)
-        left.plot(steps, curve, label=name)
-        right.plot(steps, excess)
-    left.set(xlabel="step", ylabel=f"loss, mean of {len(window)} steps")
-    right.set(xlabel="step", ylabel="% above float32")
-    left.legend()
+    figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
+    for name in arguments.runs:
+        losses = [final_loss(*RUNS[name], arguments.steps, s) for s in range(arguments.seeds)]
+        each = ", ".join(f"{loss:.4f}" for loss in losses)
+        print(f"{name}: final loss {np.mean(losses):.4f} ({each})", flush=True)
+        axes.scatter(losses, [name] * len(losses))
+    axes.set(xlabel=f"loss after {arguments.steps} steps, for each seed")
+    axes.invert_yaxis()
     figure.savefig(arguments.plot, dpi=90)
 
 

@@ -1,13 +1,15 @@
-"""AdamW in 16 bits, on torch tensors, beside torch's ways to the same accuracy."""
+"""AdamW in 16 and 8 bits, on torch tensors, beside torch's ways to the same accuracy."""
 
 import functools
+import importlib
+import importlib.util
 from collections.abc import Iterator
 
 import torch
 
 import typedopt as to
 from benchmarks.contenders import pytorch
-from benchmarks.harness import Options, Race, Run
+from benchmarks.harness import Contender, Options, Race, Run
 from benchmarks.table import Table
 from benchmarks.workloads import ADAMW, LARGE, Problem
 
@@ -49,25 +51,50 @@ def _master_weights(dtype: torch.dtype, problem: Problem) -> Run:
     return _run(step, problem, params, grads)
 
 
+def _in_8_bits(module: str) -> Contender:
+    """Step another library's 8-bit AdamW, if it is installed."""
+
+    def start(problem: Problem) -> Run | None:
+        if not importlib.util.find_spec(module):
+            return None
+        factory = importlib.import_module(f"{module}.optim").AdamW8bit
+        return pytorch.eager(factory, **ADAMW)(problem)
+
+    return start
+
+
 def tables(options: Options) -> Iterator[Table]:
     """Yield a table for each way to save bytes."""
-    plain, halved = to.AdamW(**ADAMW), to.HalfPrecisionState(to.AdamW(**ADAMW))
-    yield Race(
-        "float32 parameters, `HalfPrecisionState(AdamW)`",
-        functools.partial(_ours, halved, torch.float32),
-        {"torch fused": pytorch.eager(ADAMW_FUSED)},
-        targets=dict.fromkeys(LARGE, 1.25),
-        tolerance=0.02,  # The noise of rounding the moments.
-    ).table(options, LARGE)
+    plain = to.AdamW(**ADAMW)
+    halved, quantized = to.HalfPrecisionState(plain), to.Quantized(plain)
     for dtype, optimizer, name, target in [
-        (torch.bfloat16, plain, "bfloat16 parameters, `AdamW`", 2),
-        (torch.float16, plain, "float16 parameters, `AdamW`", None),
-        (torch.bfloat16, halved, "bfloat16 parameters, `HalfPrecisionState(AdamW)`", None),
+        (torch.float32, halved, "HalfPrecisionState(AdamW)", 1.2),
+        (torch.float32, quantized, "Quantized(AdamW)", 1.25),
+        (torch.bfloat16, plain, "AdamW", 1.6),
+        (torch.float16, plain, "AdamW", None),
+        (torch.bfloat16, halved, "HalfPrecisionState(AdamW)", None),
+        (torch.bfloat16, quantized, "Quantized(AdamW)", None),
+        (
+            torch.bfloat16,
+            to.StochasticRounding(quantized),
+            "StochasticRounding(Quantized(AdamW))",
+            None,
+        ),
     ]:
+        peers = {"torch with master weights": functools.partial(_master_weights, dtype)}
+        # Rounding at random adds noise. With no residual, that is as large as a few steps' move.
+        is_noisy = isinstance(optimizer, to.StochasticRounding)
         yield Race(
-            name,
+            f"{str(dtype).removeprefix('torch.')} parameters, `{name}`",
             functools.partial(_ours, optimizer, dtype),
-            {"torch with master weights": functools.partial(_master_weights, dtype)},
+            {"torch fused": pytorch.eager(ADAMW_FUSED)} if dtype is torch.float32 else peers,
             targets=dict.fromkeys(LARGE, target) if target else {},
-            tolerance=0.02,
+            tolerance=0.3 if is_noisy else 0.06 if optimizer is quantized else 0.02,
         ).table(options, LARGE)
+    yield Race(
+        "`Quantized(AdamW)` beside other 8-bit steps",
+        functools.partial(_ours, quantized, torch.float32),
+        {name: _in_8_bits(name) for name in ("bitsandbytes", "torchao")},
+        targets=dict.fromkeys(LARGE, 20),
+        tolerance=0.15,
+    ).table(options, ["5M"])

@@ -45,12 +45,12 @@ def test_demo_learns_the_digits_with_every_optimizer(tmp_path):
     assert imread(tmp_path / "loss_curves.png")[..., :3].std() > 0
 
 
-def test_sixteen_bits_train_as_well_as_float32(tmp_path):
-    report = run("low_precision.py", tmp_path, "--steps", "300").stdout
-    excess = {name: float(x) for name, x in re.findall(r"(.+): final .* \((.+)%\)", report)}
-    assert abs(excess["bfloat16 parameters"]) < 1
-    assert abs(excess["half-precision state"]) < 1
-    assert excess["torch.optim.AdamW on bfloat16"] > 1  # So the run is one where rounding matters.
+def test_few_bits_train_as_well_as_float32(tmp_path):
+    runs = ["AdamW", "bfloat16 Quantized(AdamW)", "bfloat16 torch.optim.AdamW"]
+    report = run("low_precision.py", tmp_path, "--steps", "300", "--seeds", "1", "--runs", *runs)
+    full, ours, theirs = map(float, re.findall(r"final loss ([\d.]+)", report.stdout))
+    assert ours == pytest.approx(full, rel=0.005)
+    assert theirs > 1.01 * full  # So the run is one where rounding matters.
 
 
 def test_the_average_of_a_network_with_batch_norm_is_a_good_model(tmp_path):

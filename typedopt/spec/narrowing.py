@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, final
+from typing import Any, Generic, TypeGuard, TypeVar, cast, final
 
 import attrs
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from typedopt import trees
-from typedopt.arrays import library_of
+from typedopt.arrays import Array, Library, library_of
 from typedopt.arrays.blocks import from_blocks, to_blocks
 from typedopt.graph import blocks
 from typedopt.graph.node import Scope
@@ -23,16 +23,29 @@ P = TypeVar("P")
 
 @final
 @attrs.frozen(eq=False)
-class Blocks(trees.Record):
-    """One leaf of a slot in 8 bits. `numpy.asarray` gives its values, in float32."""
+class Blocks(trees.Record, Generic[P]):
+    """What a state has in the place of a moment that is stored in 8 bits.
 
-    codes: Any
-    scales: Any
+    Attributes:
+        codes: A byte for each element, or the plain values of a leaf that has no blocks.
+        scales: A byte for each block, or None for such a leaf.
+    """
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        library = library_of(self.codes)
-        assert library is not None
-        return np.asarray(from_blocks(*map(library.to_numpy, (self.codes, self.scales))), dtype)
+    codes: P
+    scales: P
+
+    def values(self) -> P:
+        """Return the moment itself, with new float32 arrays for the leaves that are in blocks."""
+
+        def decoded(codes: Array, scales: Array) -> Array:
+            if scales is None:
+                return codes
+            library = cast("Library", library_of(codes))
+            return library.from_numpy(from_blocks(*map(library.to_numpy, (codes, scales))), codes)
+
+        structure, _, leaves = trees.flatten(self.codes)
+        pairs = map(decoded, leaves, trees.flatten(self.scales).leaves)
+        return trees.unflatten(self.codes, structure, pairs)
 
 
 def in_full_precision(slots: P) -> P:
@@ -40,12 +53,15 @@ def in_full_precision(slots: P) -> P:
     return map_slots(lambda slot: attrs.evolve(slot, delicate=True), slots)
 
 
-def _with_moments(state: State[P, O], narrowed: Callable[[Slot], object]) -> State[P, O]:
-    """Replace the real, elementwise slots of the innermost optimizers, but for copies."""
+def _is_moment(slot: Slot | None) -> TypeGuard[Slot]:
+    """Tell whether a slot is real and elementwise, and no copy of the parameter."""
+    if slot is None or slot.fill is None:
+        return False
+    return slot.scope is Scope.ELEMENT and "float" in slot.dtype
 
-    def visit(slot: Slot | None) -> object:
-        is_moment = slot and slot.scope is Scope.ELEMENT and slot.fill is not None
-        return narrowed(slot) if slot and is_moment and "float" in slot.dtype else slot
+
+def _with_moments(state: State[P, O], narrowed: Callable[[P], object]) -> State[P, O]:
+    """Replace each field of the innermost optimizers that holds moments."""
 
     def within(value: Any) -> object:
         return tuple(map(within, value)) if type(value) is tuple else _with_moments(value, narrowed)
@@ -53,7 +69,12 @@ def _with_moments(state: State[P, O], narrowed: Callable[[Slot], object]) -> Sta
     own, inner = split(state)
     if inner:
         return with_fields(state, **{field: within(value) for field, value in inner.items()})
-    return with_fields(state, **{f: trees.map_leaves(visit, value) for f, value in own.items()})
+    chosen = [f for f, value in own.items() if any(map(_is_moment, trees.flatten(value).leaves))]
+    return with_fields(state, **{field: narrowed(own[field]) for field in chosen})
+
+
+def _halved(slot: Slot) -> Slot:
+    return attrs.evolve(slot, dtype="bfloat16") if _is_moment(slot) else slot
 
 
 def in_bfloat16(state: State[P, O]) -> State[P, O]:
@@ -61,11 +82,7 @@ def in_bfloat16(state: State[P, O]) -> State[P, O]:
 
     Copies of the parameters, scalars, complex slots and the slots of wrappers stay as they are.
     """
-    return _with_moments(state, _halved)
-
-
-def _halved(slot: Slot) -> Slot:
-    return attrs.evolve(slot, dtype="bfloat16")
+    return _with_moments(state, functools.partial(map_slots, _halved))
 
 
 def in_8_bits(state: State[P, O], min_size: int) -> State[P, O]:
@@ -74,23 +91,30 @@ def in_8_bits(state: State[P, O], min_size: int) -> State[P, O]:
     What holds weights or given values stays as it is too, and so do slots `in_full_precision`.
     """
 
-    def narrowed(slot: Slot) -> Slot | Blocks:
+    def parts(slot: Slot) -> tuple[Slot, Slot | None]:
         is_exact = slot.delicate or slot.remembers or slot.initial is not None
-        if (
-            is_exact
-            or math.prod(slot.shape) < max(min_size, 2)
-            or not math.isfinite(slot.fill or 0)
-        ):
-            return slot
+        is_small = math.prod(slot.shape) < max(min_size, 2)
+        if is_exact or is_small or not (_is_moment(slot) and math.isfinite(slot.fill or 0)):
+            return slot, None
         shape = blocks.shape_of_scales(slot.shape)
         if not _has_whole_blocks(slot, shape):
-            return _halved(slot)
-        code, scale = (each.item() for each in to_blocks(np.array([slot.fill], np.float32)))
+            return _halved(slot), None
+        code, scale = _bytes_for(slot.fill)
         codes = attrs.evolve(slot, dtype=blocks.DTYPE, fill=code)
-        scales = attrs.evolve(codes, scope=Scope.WHOLE, shape=shape, fill=scale, per_block=True)
-        return Blocks(codes, scales)
+        return codes, attrs.evolve(
+            codes, scope=Scope.WHOLE, shape=shape, fill=scale, per_block=True
+        )
+
+    def narrowed(slots: P) -> Blocks[P]:
+        codes = map_slots(lambda slot: parts(slot)[0], slots)
+        return Blocks(codes, map_slots(lambda slot: parts(slot)[1], slots))
 
     return _with_moments(state, narrowed)
+
+
+@functools.lru_cache(maxsize=16)
+def _bytes_for(fill: float) -> list[int]:
+    return [each.item() for each in to_blocks(np.array([fill], np.float32))]
 
 
 def _has_whole_blocks(slot: Slot, scales: tuple[int, ...]) -> bool:

@@ -131,8 +131,9 @@ def test_moments_in_8_bits_have_the_cores_bytes():
     stack = to.Quantized(to.SGD(lr=0.5, momentum=0.5), seed=7)
     grads = [{"w": np.random.default_rng(n).standard_normal(7001, np.float32)} for n in range(3)]
     in_a_loop(optimizer := KerasOptimizer(stack), grads[0], grads, xla=True)
-    expected = in_the_core(stack, grads[0], grads)[0].inner.momentum["w"]
-    assert_close([*map(numpy, optimizer.variables[-2:])], [expected.codes, expected.scales], 0)
+    expected = in_the_core(stack, grads[0], grads)[0].inner.momentum
+    found = [*map(numpy, optimizer.variables[-2:])]
+    assert_close(found, [expected.codes["w"], expected.scales["w"]], 0)
 
 
 @pytest.mark.parametrize("xla", [False, pytest.param(True, marks=only("tensorflow"))])

@@ -52,6 +52,15 @@ def test_clipped_adamw_with_a_mask_follows_optax_and_its_average_is_in_reach(lib
     )
 
 
+@pytest.mark.parametrize("library", loops.LIBRARIES)
+def test_moments_in_8_bits_follow_optax(library):
+    opt_state, params = library(as_optax(to.Quantized(loops.CLIPPED, min_size=0)))
+    assert_close(params, library(loops.THEIRS)[1], atol=0.04)  # The weights move by up to 0.3.
+    assert {each.dtype.name for each in jax.tree.leaves(state_of(opt_state).inner.inner.v)} == {
+        "uint8"
+    }
+
+
 def test_four_devices():
     subprocess.run([sys.executable, loops.__file__], check=True, timeout=600)
 

@@ -203,7 +203,7 @@ def any_cut_in_8_bits():
     state = stack.init(params)
     for _ in range(2):
         state, params = stack.update(to.Grad([p * 0 + 2 for p in params]), state, params)
-    kinds = [isinstance(each, to.Blocks) for each in state.inner.momentum]
+    kinds = [each is not None for each in state.inner.momentum.scales]
     return kinds, [each.full_tensor().unique().tolist() for each in params]
 
 

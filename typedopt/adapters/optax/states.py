@@ -67,11 +67,11 @@ def _masked_paths(tree: object) -> set[tuple[object, ...]]:
     """Return the paths, within the parameters, at which a state has Optax's placeholder."""
     found = set()
     for path, each in jax.tree.leaves_with_path(
-        tree, is_leaf=lambda each: isinstance(each, State) or _is_masked(each)
+        tree, is_leaf=lambda each: isinstance(each, trees.Record) or _is_masked(each)
     ):
         if _is_masked(each):
             found.add(path)
-        elif isinstance(each, State):
+        elif isinstance(each, trees.Record):
             found.update(*map(_masked_paths, _fields(each)))
     return found
 
