@@ -16,10 +16,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK_ARGUMENTS = {
     "digits.py": ["--steps", "20", "--optimizer", "lion"],
     "flax_digits.py": ["--steps", "3"],
-    "low_precision.py": ["--steps", "3"],
     "pretrain.py": ["--steps", "2"],
 }
-TESTED_BELOW = {"torch_convnet.py", "torch_finetune.py"}
+TESTED_BELOW = {"low_precision.py", "torch_convnet.py", "torch_finetune.py"}
 
 
 def run(name, folder, *arguments):
