@@ -96,7 +96,7 @@ def _largest(builder: Ir, vector: Ir) -> Ir:
 
 
 def _in_blocks(op: str, builder: Ir, *args: Ir) -> Ir:
-    return getattr(Codec(builder, _INDEX, _largest), op)(*args)
+    return getattr(Codec(builder, _INDEX, _largest, _within), op)(*args)
 
 
 def _within(builder: Ir, value: Ir, index: Ir, stop: Ir, neutral: Ir) -> Ir:

@@ -6,13 +6,12 @@ that it never sees the next vector's, and waits for each result in turn.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from typedopt.graph import blocks, precision
 from typedopt.graph.node import Node
 
-_LEG = int(os.environ.get("LEG", 30))  # In cycles, roughly, as are these.
+_LEG = 30  # In cycles, roughly, as are these.
 _LATENCIES = {"sqrt": 16, "divide": 12, blocks.DECODE: 30, blocks.SCALE: 30, blocks.ENCODE: 20}
 _LATENCIES |= dict.fromkeys([precision.DITHER, *precision.ROUNDINGS], 8)
 _USUAL = 3

@@ -96,9 +96,7 @@ class Writer:
 
     def __init__(self, variant: Variant, totals: tuple[Node, ...], width: int) -> None:
         self.dtype = variant.dtype
-        self.lanes = (
-            blocks.LENGTH if variant.has_blocks else int(__import__("os").environ.get("LN", LANES))
-        )
+        self.lanes = blocks.LENGTH if variant.has_blocks else LANES
         self.is_narrow = any(buffer.dtype in NARROW for buffer in variant.buffers)
         self.totals = totals
         self.width = width
@@ -326,10 +324,8 @@ class Writer:
             test, *choices = each.args
             return _expression(each.op, [self.tests[test], *map(self.element, choices)])
         if each.op != "read":
-            if each.op == blocks.SCALE:  # A leaf may end within a block.
-                [value] = each.args
-                self.names[value] = self.assign("x", f"within({self.names[value]}, i, stop, 0.0)")
-            return _expression(each.op, [self.element(arg) for arg in each.args])
+            bounds = ["i", "stop"] if each.op == blocks.SCALE else []  # It may be a partial block.
+            return _expression(each.op, [*map(self.element, each.args), *bounds])
         buffer = buffer_of(each)
         if ("float32" if buffer in precision.POSITIONS else widened(buffer.dtype)) == self.dtype:
             return f"{loads[each]})"

@@ -52,7 +52,7 @@ def _carried(builder: Ir, value: Ir, addend: Ir) -> Ir:
     """Add to the low 16 bits of a float32 and drop them. A NaN stays one."""
     bits = _bits(builder, value)
     is_nan = builder.fcmp_unordered("uno", value, value)
-    total = builder.select(is_nan, bits.type([-1] * bits.type.count), builder.add(bits, addend))
+    total = builder.or_(builder.add(bits, addend), builder.sext(is_nan, bits.type))
     return _float(builder, _with(builder.and_, total, _HIGH_HALF))
 
 

@@ -192,7 +192,7 @@ def _largest(builder: Ir, vector: Ir) -> Ir:
 
 def _in_blocks(op: str, builder: Ir, *args: Ir) -> Ir:
     # With 16 bits, a block fills only one or two registers.
-    return getattr(Codec(builder, _SHORT, _largest), op)(*args)
+    return getattr(Codec(builder, _SHORT, _largest, _within), op)(*args)
 
 
 def _round_float16(builder: Ir, value: Ir) -> Ir:
@@ -217,7 +217,7 @@ def _load_position(bit: int, count: int, builder: Ir, address: Ir, index: Ir, st
 def _within(builder: Ir, value: Ir, index: Ir, stop: Ir, neutral: Ir) -> Ir:
     """Put a neutral value in the lanes from `stop` on."""
     count = value.type.count
-    others = splat(builder, converted(builder, neutral, value.type.element), count)
+    others = splat(builder, neutral, count)
     outcomes = _whole_or_part(
         builder, count, index, stop, lambda: value, lambda mask: builder.select(mask, value, others)
     )
@@ -332,7 +332,7 @@ def vocabulary(count: int, *, streaming: bool) -> dict[str, object]:
     for buffer, bit in precision.POSITIONS.items():
         functions[f"load_{buffer.dtype}"] = (singles, bind(_load_position, bit, count))
     for name in blocks.OPERATIONS:
-        functions[name] = (same, bind(_in_blocks, name))
+        functions[name] = (first, bind(_in_blocks, name))
     for name in FUNCTIONS:
         own = C_NAMES.get(name, name)
         functions[name] = (same, _math(own) if own in _INTRINSICS else bind(_from_c, own))

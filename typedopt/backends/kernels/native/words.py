@@ -69,15 +69,19 @@ class Codec:
         builder: Where the instructions go.
         item: The integer type that the processor is quickest in.
         reduce: Emits a block's largest value, or "any" of its conditions, as a scalar.
+        within: Emits the vocabulary's function of that name.
     """
 
     builder: Ir
     item: Ir
     reduce: Callable[[Ir, Ir], Ir]
+    within: Callable[..., Ir]
 
-    def block_scale(self, values: Ir) -> Ir:
-        """Emit `blocks.SCALE`."""
-        scale = blocks.scale_of(self, self._bits(values)).value
+    def block_scale(self, values: Ir, index: Ir, stop: Ir) -> Ir:
+        """Emit `blocks.SCALE`, for values that start at an index and count only before `stop`."""
+        bits = self._bits(values).value
+        inside = self.within(self.builder, bits, index, stop, self.item(0))
+        scale = blocks.scale_of(self, _Words(self.builder, inside)).value
         return splat(self.builder, self._real(scale, values.type.element), values.type.count)
 
     def encode(self, values: Ir, scale: Ir, noise: Ir) -> Ir:
