@@ -147,7 +147,8 @@ def generate(variants: tuple[Variant, ...]) -> Sources:
         for index, phase in enumerate(cut.phases[low]):
             inputs: Sequence[Node] = ()
             if isinstance(phase, passes.Sweep) and phase.needed is not node.FALSE:
-                loops = _Sweep(*arguments)
+                packs = any(store.buffer.per_block for store in phase.stores)
+                loops = (_BlockSweep if packs else _Sweep)(*arguments)
                 loops.sweep(phase)
                 sweeps[index][low.dtype] = sweeps[index].get(low.dtype, _SWEEP) + loops.text()
                 inputs, most = loops.scalars, max(most, len(loops.scalars))
@@ -212,15 +213,14 @@ class _Sweep(_Branch):
     """Writes a loop twice: for whole aligned vectors, and for what is left, an element at a time.
 
     Both give each thread the same elements in the same order, so no result depends on layout.
-    The exception is a sweep that finds the scales of blocks. For that a warp's threads stay
-    `together` to the end, and in the second loop they have one block between them.
     """
+
+    next_element = f"where((i + 1) & {LANES - 1} != 0, 1, {STRIDE - LANES + 1})"
 
     def __init__(self, number: int, variant: Variant, totals: tuple[Node, ...], width: int) -> None:
         super().__init__(number, variant, totals, width)
         self.scalars: list[Node] = []  # What it expects after the row's operands.
         self.lanes = LANES
-        self.together = False
 
     def scalar(self, root: Node) -> str:
         if root.scope is Scope.CONSTANT:
@@ -240,28 +240,41 @@ class _Sweep(_Branch):
     ) -> str:
         address, size = self.cell(cells[buffer]), _itemsize(buffer)
         # The rare loop reads its cells each time, since its registers would limit the other too.
-        is_guarded = self.together and self.lanes == 1
-        index = "last" if is_guarded else "i"
+        index, guard = self.position()
         index = f"divide({index}, {blocks.LENGTH})" if buffer.per_block else index
         offset = f"locate({self.cell(self.cells + cells[buffer])}, {index}, {size})"
         test = "True" if needed is sweep.needed else self.assign("needed", self.scalar(needed))
         if self.lanes == LANES:
             address, offset = self.assign(f"{buffer.name}_{verb}", address), f"{size} * {index}"
-        test += " & (i < stop)" * is_guarded
-        return f"{verb}_{source.storage_of(buffer)}_x{self.lanes}({address}, {offset}, {test}"
+        return (
+            f"{verb}_{source.storage_of(buffer)}_x{self.lanes}({address}, {offset}, {test}{guard}"
+        )
+
+    def position(self) -> tuple[str, str]:
+        """Return the index that is accessed, and what to add to the condition for that."""
+        return "i", ""
+
+    def has_room(self, depth: int) -> str:
+        """Return the condition for another round of the current loop."""
+        return f"i + {(depth - 1) * STRIDE + self.lanes} <= stop"
+
+    def term(self, reduction: Node) -> str:
+        """Return what the values at `i` add to a reduction."""
+        return self.element(reduction.args[0])
+
+    def rest(self, sweep: passes.Sweep, sums: Sequence[str]) -> None:
+        """Write the second loop."""
+        with self.block("if i < stop:"):
+            self.loop(sweep, sums, 1)
 
     def sweep(self, sweep: passes.Sweep) -> None:
         neutrals = [self.scalar(node.constant(context.neutral(e.op))) for e in sweep.reductions]
-        self.together = any(store.buffer.per_block for store in sweep.stores)
         sums = [self.assign("sum", f"start_{self.dtype}({neutral})") for neutral in neutrals]
         with self.block(f"if {self.scalar(sweep.needed)}:"):
             self.emit("i = start")
             with self.block(f"if {self.is_aligned(sweep)}:"):
                 self.loop(sweep, sums, LANES)
-            if self.together:
-                self.emit(f"i -= lane * {LANES - 1}")
-            with self.block(f"if i{' - lane' * self.together} < stop:"):
-                self.loop(sweep, sums, 1)
+            self.rest(sweep, sums)
         partials = f"leaf[{records.PARTIALS}]"
         for index, (each, name) in enumerate(zip(sweep.reductions, sums, strict=True)):
             keep = "keep_max" if node.is_max(each.op) else "keep_sum"
@@ -286,12 +299,7 @@ class _Sweep(_Branch):
         body, loads, stores = self.prepare(sweep)
         reads = [each for each in body if each.op == "read"]
         depth = _depth(reads) if lanes == LANES else 1
-        end = f"i + {(depth - 1) * STRIDE + lanes}"
-        if self.together:
-            end = f"i - lane * {LANES} + {depth * STRIDE}" if lanes == LANES else "i - lane + 1"
-        with self.block(f"while {end} <= stop:"):
-            if self.together and lanes == 1:
-                self.emit("last = where(i < stop, i, stop - 1)")
+        with self.block(f"while {self.has_room(depth)}:"):
             # The loads of several rounds come first, so that a thread waits for memory only once.
             rounds = []
             for _ in range(depth):
@@ -315,13 +323,34 @@ class _Sweep(_Branch):
         for each in body:
             self.names[each] = self.assign("x", self.loop_expression(each, {}))
         for each, name in zip(sweep.reductions, sums, strict=True):
-            term = self.element(each.args[0])
-            if self.together:
-                term = f"within({term}, i, stop, {source.literal(context.neutral(each.op))})"
-            self.emit(f"{name} = accumulate_{each.op}({name}, {term})")
+            self.emit(f"{name} = accumulate_{each.op}({name}, {self.term(each)})")
         for call, value in stores:
             self.emit(f"{call}, {self.element(value)})")
-        step = (
-            WARP if self.together else f"where((i + 1) & {LANES - 1} != 0, 1, {STRIDE - LANES + 1})"
-        )
-        self.emit(f"i += {step if self.lanes == 1 else STRIDE}")
+        self.emit(f"i += {self.next_element if self.lanes == 1 else STRIDE}")
+
+
+class _BlockSweep(_Sweep):
+    """A sweep that finds the scales of blocks, for which a warp's threads must stay together.
+
+    In the second loop they have one block between them, and those past its end only take part.
+    """
+
+    next_element = str(WARP)
+
+    def position(self) -> tuple[str, str]:
+        is_whole = self.lanes == LANES
+        return super().position() if is_whole else ("lesser(i, stop - 1)", " & (i < stop)")
+
+    def has_room(self, depth: int) -> str:
+        if self.lanes == LANES:
+            return f"i - lane * {LANES} + {depth * STRIDE} <= stop"
+        return "i - lane < stop"
+
+    def term(self, reduction: Node) -> str:
+        neutral = source.literal(context.neutral(reduction.op))
+        return f"within({super().term(reduction)}, i, stop, {neutral})"
+
+    def rest(self, sweep: passes.Sweep, sums: Sequence[str]) -> None:
+        self.emit(f"i -= lane * {LANES - 1}")
+        with self.block("if i - lane < stop:"):
+            self.loop(sweep, sums, 1)

@@ -221,7 +221,7 @@ def _vocabulary() -> dict[str, object]:
             kind, load = (Lanes(dtype, count), _load) if dtype in ITEMS else (singles, _load_short)
             functions[f"load_{dtype}_x{count}"] = (kind, bind(load, dtype, count))
             functions[f"store_{dtype}_x{count}"] = (types.none, bind(_store, dtype))
-    shared = ("words", "where", "logical_not", "real", "INF", "NAN")
+    shared = ("words", "where", "logical_not", "real", "lesser", "INF", "NAN")
     return (
         {name: lanes.vocabulary(LANES, streaming=False)[name] for name in shared}
         | {"divide": divide}
