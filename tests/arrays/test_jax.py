@@ -292,7 +292,8 @@ def test_moments_in_8_bits_have_the_kernels_bytes():
     draw = np.random.default_rng(0).standard_normal
     grads = [{"a": draw((70, 99), np.float32), "b": draw((70, 64), np.float32)} for _ in range(3)]
     found = run(jax.jit(opt.update), opt, on_jax(grads[0]), map(on_jax, grads))
-    assert_close(found, run(opt.update, opt, grads[0], grads), 0)
+    expected = run(opt.update, opt, grads[0], grads)
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 def test_complex_leaves_are_pairs_of_reals():

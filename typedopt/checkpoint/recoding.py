@@ -46,7 +46,7 @@ def scales_of(saved: Mapping[str, Array], key: str) -> Array:
     return scales
 
 
-def _values(array: Array) -> NDArray[np.generic]:
+def _values(array: Array) -> Array:
     return cast("Layout", describe(array)).library.to_numpy(array)
 
 

@@ -232,8 +232,8 @@ def assemble(
                 scales_of(entry, source)
             if _needs_recoding(value.dtype, slot.dtype):
                 library, _ = home_of(slot, inventory)
-                for each, values in recoded(entry, source, key, slot.dtype):
-                    arrays[wanted[each].slot.position] = library.from_numpy(values, like)
+                for each, stored in recoded(entry, source, key, slot.dtype):
+                    arrays[wanted[each].slot.position] = library.from_numpy(stored, like)
             else:
                 arrays[slot.position] = beside(
                     value, like, slot.dtype, _label(source, name), copy=copy

@@ -32,10 +32,15 @@ class _Words:
     builder: Ir
     value: Ir
 
-    __add__, __sub__, __mul__ = map(_operator, ("add", "sub", "mul"))
-    __and__, __xor__, __rshift__ = map(_operator, ("and_", "xor", "lshr"))
+    __add__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = _operator("mul")
     __floordiv__ = _operator("udiv")
-    __lt__, __gt__ = _operator("icmp_signed", "<"), _operator("icmp_signed", ">")
+    __and__ = _operator("and_")
+    __xor__ = _operator("xor")
+    __rshift__ = _operator("lshr")
+    __lt__ = _operator("icmp_signed", "<")
+    __gt__ = _operator("icmp_signed", ">")
 
     def beside(self, other: _Words | int) -> list[Ir]:
         """Return its value and another's, both as vectors if either is one."""
