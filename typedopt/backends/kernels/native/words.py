@@ -25,7 +25,7 @@ def _operator(name: str, *first: str) -> Callable[[_Words, _Words | int], _Words
     return method
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class _Words:
     """A vector of integers, or a single one, whose operators emit instructions."""
 
