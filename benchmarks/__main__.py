@@ -55,7 +55,7 @@ def main() -> None:
         f"Python {platform.python_version()}, {', '.join(versions)}.\n"
         f"Times are per step, the median of {options.rounds} interleaved round(s). The ratio is "
         "the fastest peer's time over ours. A dash is a peer that is not installed, or that "
-        "would take minutes to compile so many leaves. Use an idle machine: peers on OpenMP slow "
+        "would take minutes to compile or to run. Use an idle machine: peers on OpenMP slow "
         "down far more than typedopt on a busy one.\n"
     )
     report = sys.stdout

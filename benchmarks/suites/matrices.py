@@ -103,8 +103,9 @@ def tables(options: Options) -> Iterator[Table | str]:
         cases = {
             f"Muon on {name}": (to.Muon(adam_for=["^leaf0$"] * embeddings), shapes),
             f"Muon on the hidden matrices of {name} alone": (to.Muon(), hidden),
-            f"SOAP on {name}": (to.SOAP(max_precondition_dim=4096), shapes),
         }
+        if name != "124M":  # Its first eigenvectors take minutes.
+            cases[f"SOAP on {name}"] = to.SOAP(max_precondition_dim=4096), shapes
         for label, case in cases.items():
             state, step = peak(*case)
             yield (

@@ -99,16 +99,17 @@ def single_steps(library: str, name: str) -> Table:
     """Time one step that refreshes the bases and one that does not, where ten would take too long.
 
     So would the first eigenvectors, so both start from identities, in which the work is the same.
-    Our first step also makes its plan.
     """
-    problem, hyper = Problem(WORKLOADS[name]), SOAP | {"precondition_frequency": 2}
+    problem, hyper = Problem(WORKLOADS[name]), SOAP | {"precondition_frequency": 3}
     runs = {
         OURS: _ours_from_identities(library, problem, hyper),
         PEER: _theirs_from_identities(problem, hyper),
     }
-    plain = {label: timeit.timeit(run.step, number=1) for label, run in runs.items()}
-    problem.redraw(1.0)
-    refreshing = {label: timeit.timeit(run.step, number=1) for label, run in runs.items()}
+    times = []
+    for _ in range(3):  # The first step allocates, and makes our plan.
+        problem.redraw(1.0)
+        times.append({label: timeit.timeit(run.step, number=1) for label, run in runs.items()})
+    _, plain, refreshing = times
     require_agreement(problem, {label: run.result for label, run in runs.items()}, 0.02)
     ten = {label: 9 * plain[label] + refreshing[label] for label in runs}
     rows = [Row("a step", plain), Row("a step with a refresh", refreshing), Row("9 and 1", ten, 1)]
