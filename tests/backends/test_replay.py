@@ -64,17 +64,18 @@ def test_results_are_right_at_the_edges_of_tiles_and_blocks(shape, dtype):
 
 
 @pytest.mark.parametrize("convert", [np.array, torch.tensor])
-@pytest.mark.parametrize("shape", [(1, 200, 300), (9, 60, 70)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 270, 300), (9, 60, 70)], ids=str)
 def test_threads_change_no_bit(shape, convert, monkeypatch):
     stacks = [convert(np.random.default_rng(n).standard_normal(shape, "f")) for n in range(4)]
-    run, _ = recorded(mixed, stacks[0], 0.5)
 
     def bits(x):
         return [np.asarray(each).tobytes() for each in run([x, 0.5], shape[:1])]
 
     monkeypatch.setattr(replay, "allowed_threads", lambda: 1)
+    run, _ = recorded(mixed, stacks[0], 0.5)
     expected = list(map(bits, stacks))
     monkeypatch.setattr(replay, "allowed_threads", lambda: 3)
+    run, _ = recorded(mixed, stacks[0], 0.5)  # Its pieces are smaller.
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(bits, stacks)) == expected
 

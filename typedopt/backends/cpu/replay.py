@@ -35,9 +35,9 @@ from typedopt.graph.variant import Function
 
 _WORK_PER_THREAD = 2**20  # In multiplications.
 _PIECE = 2**14  # The elements of a sum that a thread claims at once.
-# A product's piece copies its operands, so it should be as large as the second cache and a fair
-# division allow.
-_BLOCK_ROWS, _NARROWEST, _WIDEST, _PIECES_PER_THREAD = 192, 64, 192, 4
+# Each piece of a product copies its operands, so large ones are quicker, up to what the second
+# cache holds. Small ones take less memory, and divide more evenly.
+_LEAST_SIDE, _MOST_SIDE, _PIECES_PER_THREAD = 64, 192, 8
 _PRODUCTS = records.PRODUCT, records.SYMMETRIC
 # Beyond so many multiplications in one product, the library's may run on hardware that ours do not
 # use: an ARM processor's matrix unit, or instructions for bfloat16.
@@ -92,9 +92,9 @@ def _piece(each: Operation, size: int) -> tuple[int, int]:
     _, rows, columns = each.shape
     if each.op not in _PRODUCTS:
         return -(-_PIECE // columns), columns
-    height, width = _evenly(rows, _BLOCK_ROWS, TILE_ROWS), panel_width(size)
-    across = math.ceil(_PIECES_PER_THREAD * allowed_threads() * height / rows)
-    return height, _evenly(columns, min(max(columns // across, _NARROWEST), _WIDEST), width)
+    across = math.ceil(math.sqrt(_PIECES_PER_THREAD * allowed_threads()))
+    side = min(max(min(rows, columns) // across, _LEAST_SIDE), _MOST_SIDE)
+    return _evenly(rows, side, TILE_ROWS), _evenly(columns, side, panel_width(size))
 
 
 def _instruction(each: Operation, places: Places, size: int) -> list[int]:

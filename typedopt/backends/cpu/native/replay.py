@@ -1,8 +1,8 @@
 """Carry out a recording of arithmetic on matrices, without the GIL.
 
-For each piece of a product, a block of the first factor is copied to stay in the second cache, and
-panel after panel of the other to stay in the first. Each element's terms are added in a fixed order
-by one thread, so results depend neither on the pieces nor on the number of threads.
+Each piece of a product copies parts of both factors to the second cache. There each panel of the
+right one in turn meets all rows of the left. An element's terms are added in a fixed order by one
+thread, so results depend neither on the pieces nor on the number of threads.
 """
 
 from __future__ import annotations
@@ -110,15 +110,8 @@ def _multiplier(size: int) -> Callable[[int, int, int, int, int, int], int]:
         for k in range(0, depth, band):
             for j in range(0, columns, width):
                 to, source = panels + j * block_pitch + k * pitch, at + k * row + j * column
-                copy(
-                    to,
-                    pitch,
-                    source,
-                    row,
-                    column,
-                    lesser(band, depth - k),
-                    lesser(width, columns - j),
-                )
+                rows, own = lesser(band, depth - k), lesser(width, columns - j)
+                copy(to, pitch, source, row, column, rows, own)
         return 0
 
     @helper
@@ -142,23 +135,15 @@ def _multiplier(size: int) -> Callable[[int, int, int, int, int, int], int]:
             source = b + k * it.b_row + first * it.b_column
             fill(panels, source, it.b_row, it.b_column, depth, end - first)
             for left in range(first, end, width):
-                columns, sums = (
-                    lesser(width, end - left),
-                    all_sums + (left - first) * it.height * size,
-                )
+                columns = lesser(width, end - left)
                 rows = lesser(height, left + columns - top) if is_symmetric else height
                 if rows <= 0:
                     continue
                 panel = panels + (left - first) * block_pitch
+                sums = all_sums + (left - first) * it.height * size
                 for i in range(0, rows, TILE_ROWS):
-                    multiply(
-                        sums + i * pitch,
-                        panel,
-                        block + i * block_pitch,
-                        columns,
-                        depth,
-                        k > 0,
-                    )
+                    at = block + i * block_pitch
+                    multiply(sums + i * pitch, panel, at, columns, depth, k > 0)
                 if k + depth == it.depth:
                     copy(out + top * line + left * size, line, sums, pitch, size, rows, columns)
                     if is_symmetric & (left > top):
