@@ -36,6 +36,7 @@ type FilePath = str | os.PathLike[str]
 FORMAT = 2
 _HEADER, _CHECKSUM, _CHECKSUM_BYTES = "typedopt", "crc32", 4
 _MAX_INDEX_BYTES = 100_000_000  # What safetensors will read.
+_BUFFER = 2**12  # Small arrays are read in no order, and each would fill a larger one.
 _CODES = {
     "bool": "BOOL",
     np.dtype(ml_dtypes.bfloat16).name: "BF16",
@@ -181,7 +182,7 @@ def read(path: FilePath) -> Iterator[Contents]:
 
     Its checksum is computed meanwhile. If that is wrong, the block ends in that error and no other.
     """
-    with open(path, "rb") as file, io.FileIO(path) as first, io.FileIO(path) as second:
+    with open(path, "rb", _BUFFER) as file, io.FileIO(path) as first, io.FileIO(path) as second:
         metadata, entries = _entries(path)
         found = os.fstat(file.fileno())
         if not os.path.samestat(found, os.stat(path)):  # Another process has just saved.
