@@ -491,7 +491,11 @@ def test_an_interrupt_loses_nothing(work):
             try:
                 armed.set()
                 signal.setitimer(signal.ITIMER_REAL, number * 2e-5)
-                optimizer.step() if work == "first gradient" else point_of(model, optimizer)
+                if work == "first gradient":
+                    optimizer.step()
+                else:
+                    with optimizer.eval_params():
+                        pass  # A copy would be interrupted within torch's own `no_grad`.
                 armed.clear()
             except InterruptError:
                 hits += 1

@@ -37,7 +37,7 @@ def build(job: Job) -> Runner:
     def run(arrays: tuple[Array, ...]) -> Sequence[Array] | None:
         if busy.locked():
             return None
-        with busy:  # Unlike `acquire` and then `try`, this leaves no gap for an interrupt.
+        with busy:  # If an interrupt leaves it taken, as on Python 3.14, a new plan takes over.
             outputs = tuple([allocate() for allocate in allocators]) if allocators else ()
             arrays += outputs
             status = check(checklist, arrays, None)

@@ -110,7 +110,8 @@ class Step:
         self._allocators = [each.library.allocator(each) for each in new]
         self._copied = [(wiring.target[index], index) for index in wiring.copied_first()]
         self._workspaces: dict[object, tuple[Workspace, Array]] = {}  # Each with its memory.
-        self._busy = threading.Lock()
+        # Reentrant, since on Python 3.14 an interrupt as `with` begins leaves a lock taken.
+        self._busy = threading.RLock()
         for each in tables.launches:
             self._device.function(each.source)
 
