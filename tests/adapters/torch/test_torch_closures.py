@@ -4,10 +4,10 @@ import copy
 import io
 from pathlib import Path
 
+import gloo
 import pytest
 import pytorch_optimizer
 import torch
-from processes import run_together
 from torch import nn
 
 import typedopt as to
@@ -135,13 +135,11 @@ def test_a_scheduler_sets_the_rate_of_a_grafts_magnitude():
 
 
 def test_ranks_average_their_losses_as_they_do_their_gradients(tmp_path):
-    script = Path(__file__).with_name("closure_ranks.py")
-    run_together(tmp_path, *([script, tmp_path, rank] for rank in range(2)))
+    gloo.launch(Path(__file__).with_name("closure_ranks.py"), tmp_path, 2)
     models = [network() for _ in LOSS_TAKERS]
     for model, stack in zip(models, LOSS_TAKERS, strict=True):
         train(model, TorchOptimizer(model, stack), 2)
-    for rank in "01":
-        found = torch.load(tmp_path / f"{rank}.pt")
+    for found in gloo.outcomes(tmp_path, "trained"):
         torch.testing.assert_close(found, [model.state_dict() for model in models])
 
 

@@ -2,10 +2,10 @@
 
 import math
 
+import gloo
 import pytest
 import torch
 import torch_ranks as ranks
-from processes import run_together
 from torch_ranks import AFTER, BEFORE, ELEMENTWISE, GLOBAL, STACKS, fit, network, start, whole
 
 from typedopt.adapters.torch import TorchOptimizer
@@ -28,16 +28,12 @@ def folder(tmp_path_factory):
     torch.save([each.state_dict() for each in run], folder / "full.pt")
     fit(*(run := ranks.in_8_bits()), BEFORE)
     ranks.save(*run, folder / "one in 8 bits")
-    run_together(folder, *([ranks.__file__, folder, rank] for rank in range(2)))
+    gloo.launch(ranks.__file__, folder, 2)
     return folder
 
 
-def results(folder, job):
-    return [torch.load(folder / f"rank{rank}.pt")[job] for rank in range(2)]
-
-
 def assert_ranks_have(folder, job, expected, tolerance=1e-11):
-    for found in results(folder, job):
+    for found in gloo.outcomes(folder, job):
         assert not isinstance(found, str), found
         torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
@@ -90,7 +86,7 @@ def test_moments_in_8_bits_move_between_world_sizes(folder):
 
 
 def test_shards_that_would_cut_blocks_keep_bfloat16(folder):
-    assert results(folder, "8 bits, cut") == [([True, True, False, False], [[-4]] * 4)] * 2
+    assert gloo.outcomes(folder, "8 bits, cut") == [([True, True, False, False], [[-4]] * 4)] * 2
 
 
 def test_asking_for_a_fresh_state_dict_takes_no_step():
@@ -142,5 +138,5 @@ def test_a_maximum_over_shards_keeps_a_nan(folder):
     ],
 )
 def test_what_would_be_wrong_is_refused(folder, job, message):
-    for found in results(folder, job):
+    for found in gloo.outcomes(folder, job):
         assert message in found.splitlines()[-1], found

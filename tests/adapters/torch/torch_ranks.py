@@ -1,12 +1,8 @@
 """What each of two processes does for test_torch_distributed.py. It saves every result."""
 
-import datetime
 import functools
-import sys
-import traceback
-import warnings
-from pathlib import Path
 
+import gloo
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -305,21 +301,5 @@ def jobs(folder):
 CORE = to.ClipByGlobalNorm(to.MultiOptimizer({"copies": to.Muon(lr=0.1)}, to.LAMB(lr=0.1)))
 
 
-def main(folder, rank):
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, 2, rank)
-    results = {}
-    for name, job in jobs(folder).items():
-        try:
-            results[name] = job()
-        except Exception:
-            results[name] = traceback.format_exc()
-    torch.save(results, folder / f"rank{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    gloo.serve(jobs)
