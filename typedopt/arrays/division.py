@@ -41,10 +41,10 @@ class Division(NamedTuple):
         return tuple(map(range, self.shape))
 
     @property
-    def split_axes(self) -> set[int]:
-        """The axes of which some process lacks a part."""
-        whole = self.whole
-        return {axis for r in self.regions for axis, part in enumerate(r) if part != whole[axis]}
+    def cuts(self) -> dict[int, tuple[range, ...]]:
+        """Each process's indices along the axes of which some process lacks a part."""
+        axes = zip(zip(*self.regions, strict=True), self.whole, strict=True)
+        return {axis: parts for axis, (parts, whole) in enumerate(axes) if {*parts} != {whole}}
 
 
 def copied(team: Team, shape: tuple[int, ...]) -> Division:

@@ -102,6 +102,15 @@ class _Spread:
             part, self.mesh, self.placements, shape=like.shape, stride=like.stride()
         )
 
+    def resized(self, like: Array, shape: tuple[int, ...], kept: frozenset[int]) -> Array:
+        cut = {getattr(each, "dim", None) for each in self.placements if not each.is_replicate()}
+        if not cut or not cut <= kept:
+            return like
+        part = _local(like)
+        own = [part.shape[axis] if axis in cut else length for axis, length in enumerate(shape)]
+        # `wrap` moves it to the mesh's device, which an offloaded parameter is not on.
+        return self.wrap(part.new_empty(own), torch.empty(shape, device="meta")).to(part.device)
+
 
 def _division(spread: _Spread) -> Division | None:
     """Work out each process's region. With a placement that is not understood, return None."""

@@ -59,6 +59,19 @@ class Spread(Protocol):
     def wrap(self, part: Array, like: Array) -> Array:
         """Return an array like another, given this process's part."""
 
+    def resized(self, like: Array, shape: tuple[int, ...], kept: frozenset[int]) -> Array:
+        """Return an array of another shape, if `like` is cut only along `kept` axes, or `like`."""
+
+
+class Marks(Protocol):
+    """Objects that are kept with arrays, until anything may have written to those."""
+
+    def put(self, array: Array, mark: object) -> None:
+        """Mark an array, if that can be done."""
+
+    def get(self, array: Array) -> object:
+        """Return an array's mark, or None."""
+
 
 @attrs.frozen(slots=False, cache_hash=True)
 class Layout:
@@ -192,6 +205,10 @@ class Library(abc.ABC):
 
     def observer(self) -> Callable[[tuple[Array, ...]], object] | None:
         """Return a function to be told which arrays a kernel wrote, if the library must know."""
+        return None
+
+    def marks(self) -> Marks | None:
+        """Return a way to learn that nothing has written to an array, if the library has one."""
         return None
 
     def successor(self) -> Callable[[Array, Array], Array] | None:

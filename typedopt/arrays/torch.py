@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from typedopt.arrays import torch_marks
 from typedopt.arrays.functions import Array, Namespace
-from typedopt.arrays.protocol import Header, Layout, Library
+from typedopt.arrays.protocol import Header, Layout, Library, Marks
 
 # DLPack's codes for kinds of dtype and of device.
 _KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5}
@@ -121,6 +122,9 @@ class Torch(Library):
     def observer(self) -> Callable[[tuple[Array, ...]], object]:
         # Autograd then refuses a backward pass through a graph that saved the old values.
         return torch.autograd.graph.increment_version
+
+    def marks(self) -> Marks:
+        return torch_marks
 
     def successor(self) -> Callable[[Array, Array], Array]:
         return lambda new, old: new.requires_grad_() if old.requires_grad else new

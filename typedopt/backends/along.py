@@ -61,6 +61,14 @@ class _Formula:
         return tuple(node.fold(self.results, visit, known))
 
 
+def mixed_axes(function: Function, ndim: int) -> set[int]:
+    """Return the axes of a leaf along which a function does not keep the indices apart."""
+    if not isinstance(formula := function.body, _Formula):
+        return set(range(function.batch_axes, ndim))
+    inside = node.in_order(formula.results, lambda each: each not in formula.inputs)
+    return {ndim + axis for e in inside if e.op == node.ALONG for axis in along_of(e).axes}
+
+
 def _whole(buffer: Buffer) -> Buffer:
     return attrs.evolve(buffer, scope=Scope.WHOLE, axes=frozenset()) if buffer.axes else buffer
 

@@ -15,7 +15,7 @@ from typedopt.arrays import Array, Library
 from typedopt.arrays.division import copied
 from typedopt.backends.calls import Caller, Recorder
 from typedopt.backends.job import HYPERPARAMETERS, Job
-from typedopt.backends.sharing import Post, Transfer
+from typedopt.backends.sharing import Post, Transfer, shared_functions
 from typedopt.graph import node, stages
 from typedopt.graph.node import Node, Scope
 from typedopt.graph.variant import PRESENT, Buffer, buffer_of
@@ -44,11 +44,6 @@ class Memory:
         """Return some of a vector's scalars as arrays, which needs no wait."""
         return [self.registers[register][entry, ...] for entry in entries]
 
-    @property
-    def has_waited(self) -> bool:
-        """Whether this step has read any scalar yet."""
-        return bool(self._fetched)
-
     def store(self, registers: Sequence[int], stack: Array) -> None:
         """Put a view of a stack's leaves in each of some registers."""
         leaves = list(stack)
@@ -75,10 +70,12 @@ class Temporaries(NamedTuple):
     Attributes:
         registers: Returns an array's register.
         entries: Returns a scalar's register, and its entry in that vector.
+        on_device: Whether those vectors are on a device.
     """
 
     registers: Callable[[int, Buffer], int]
     entries: Callable[[int, Buffer], tuple[int, int]]
+    on_device: bool
 
 
 def most_in_a_stack(shape: tuple[int, ...]) -> int:
@@ -97,9 +94,11 @@ class Family:
         self.tasks = [job.tasks[number] for number in numbers]
         self.task, self.param = self.tasks[0], self.tasks[0].param or 0
         self.division = job.divisions.get(self.param)
+        self.shared = shared_functions(self.task, job.divisions)
         dtype = self.task.variant.dtype  # That of the calls' arguments and results.
         itemsize = np.dtype(dtype).itemsize
         self.layout = attrs.evolve(job.layouts[self.param], dtype=dtype, itemsize=itemsize)
+        self._exported = {b.read(): value for each in cut for b, value in each.variant.outputs}
         self._slots = {
             result: slot
             for stage in cut
@@ -113,29 +112,35 @@ class Family:
             return [task.places[buffer].array for task in self.tasks]
         return [self._temporaries.registers(number, buffer) for number in self.numbers]
 
+    def is_on_device(self, each: Node) -> bool:
+        """Tell whether a value is a scalar that the host would have to wait for."""
+        is_scalar = each.op == "read" and each.scope is Scope.LEAF
+        return is_scalar and self._temporaries.on_device and not self._entries(each)
+
+    def _entries(self, each: Node) -> list[int]:
+        """List the entries of the hyperparameters that hold a value, if any do."""
+        if each.op == "hyperparameter":
+            return [task.first_value + cast("int", each.payload) for task in self.tasks]
+        value = self._exported.get(each, each)
+        return [task.foreseen[value] for task in self.tasks if value in task.foreseen]
+
     def reader(self, each: Node, *, waits: bool = True) -> Reader:
         """Return what reads a value that `stages` has left for the host.
 
-        Unless it `waits`, the scalars that a stage has computed stay on their device.
+        Unless it `waits`, a scalar that is on a device stays there. So does any choice by one.
         """
         count = len(self.tasks)
         if each.op == "where":
-            test, a, b = (self.reader(arg, waits=waits) for arg in each.args)
-            on_host = functools.partial(_chosen, self.reader(each.args[0]), a, b)
-            if waits or not _is_computed(each.args[0]):
-                return on_host
-            return lambda memory: (
-                on_host(memory)
-                if memory.has_waited
-                else list(map(self._selected, test(memory), a(memory), b(memory)))
-            )
+            test, a, b = (self.reader(arg, waits=False) for arg in each.args)
+            if self.is_on_device(each.args[0]):
+                return lambda memory: list(map(self._selected, test(memory), a(memory), b(memory)))
+            return functools.partial(_chosen, test, a, b)
         if each is PRESENT:
             grads = [task.grad for task in self.tasks]
             return lambda memory: [g is not None and memory.registers[g] is not None for g in grads]
         if each.op == "constant":
             return lambda _: [float(node.value_of(each))] * count
-        if each.op == "hyperparameter":
-            places = [task.first_value + cast("int", each.payload) for task in self.tasks]
+        if places := self._entries(each):
             return lambda memory: list(map(memory.values.__getitem__, places))
         buffer = buffer_of(each)
         if buffer.scope is not Scope.LEAF:
@@ -143,12 +148,12 @@ class Family:
             return lambda memory: list(map(memory.registers.__getitem__, registers))
         found = (self._temporaries.entries(number, buffer) for number in self.numbers)
         (vector, *_), entries = zip(*found, strict=True)
-        if not waits:
+        if not waits and self.is_on_device(each):
             return lambda memory: memory.on_device(vector, entries)
         return lambda memory: list(map(memory.numbers(vector).__getitem__, entries))
 
     def _selected(self, test: Array, a: Array, b: Array) -> Array:
-        if a is None or b is None:  # It is the result of a call that was not due.
+        if a is None or b is None or a is b:  # None is the result of a call that was not due.
             return b if a is None else a
         library = self.layout.library
         with library.exactly(b):
@@ -175,11 +180,6 @@ class Family:
         return Transfer(self.job.divisions.get(index, copies), self.layout)
 
 
-def _is_computed(each: Node) -> bool:
-    """Tell whether a value is a scalar that a stage has left, and not one that the host knows."""
-    return each.op == "read" and each is not PRESENT and each.scope is Scope.LEAF
-
-
 def _chosen(test: Reader, a: Reader, b: Reader, memory: Memory) -> list[Array]:
     holds = test(memory)
     if all(holds) or not any(holds):
@@ -193,25 +193,28 @@ class Call:
     Args:
         family: The leaves.
         call: The call.
-        waits: Whether the host may wait for scalars that it can do without.
         recorder: The back end's quicker way to make a call, if it has one.
     """
 
-    def __init__(
-        self, family: Family, call: stages.HostCall, recorder: Recorder | None, *, waits: bool
-    ) -> None:
+    def __init__(self, family: Family, call: stages.HostCall, recorder: Recorder | None) -> None:
         job, task = family.job, family.task
         self.like, self.layouts = family.param, job.layouts
-        self.is_shared = family.division is not None and not _needs_no_messages(family, call)
+        self.is_shared = call.function in family.shared
         self.caller = Caller(call.function, job, task, recorder, whole=self.is_shared)
-        conditions = call.conditions + call.guards if waits else call.conditions
-        waits = waits or self.is_shared or not call.function.is_formula
-        self.conditions = [family.reader(c) for c in conditions if waits or not _is_computed(c)]
+        # The host waits for no guard, and for nothing that a formula can do without.
+        waits = not call.function.is_formula
+        conditions = call.conditions if waits or self.is_shared else ()
+        tests = call.conditions + call.guards
+        self.conditions = [
+            family.reader(each)
+            for each in tests
+            if each in conditions or not family.is_on_device(each)
+        ]
         self.arguments = [family.reader(each, waits=waits) for each in call.arguments]
         self.scalars = [
             n
             for n, each in enumerate(call.arguments)
-            if each.scope < Scope.ELEMENT and (waits or not _is_computed(each))
+            if each.scope < Scope.ELEMENT and (waits or not family.is_on_device(each))
         ]
         self.results = [family.registers(buffer) for buffer in call.results]
         read = [buffer_of(n) for n in node.in_order(call.arguments) if n.op == "read"]
@@ -219,11 +222,13 @@ class Call:
         shape = family.division.shape if family.division and self.is_shared else None
         stacks = self.caller.on_stacks and len(self.scalars) < len(call.arguments)
         self.most = most_in_a_stack(shape or job.layouts[self.like].shape) if stacks else 1
-        has_work = self.is_shared or not family.division or job.layouts[self.like].size
-        self.leaves = list(range(len(family.tasks))) if has_work else []
+        self.leaves = list(range(len(family.tasks)))
+        self.nothing: list[Transfer] = []  # The results of a process whose part is empty.
+        if family.division and not self.is_shared and not job.layouts[self.like].size:
+            self.nothing = [family.transfer(buffer.read()) for buffer in call.results]
         self.owners = [each.owner for each in family.tasks]
         if self.is_shared:
-            arrays = [(n, each) for n, each in enumerate(call.arguments) if n not in self.scalars]
+            arrays = [(n, e) for n, e in enumerate(call.arguments) if e.scope >= Scope.ELEMENT]
             self.sent = [(n, family.transfer(each)) for n, each in arrays]
             self.returned = [family.transfer(buffer.read()) for buffer in call.results]
 
@@ -237,6 +242,11 @@ class Call:
 
     def make(self, memory: Memory, due: list[int], columns: list[list[Array]]) -> None:
         """Put some leaves' results in their registers, given each argument of every leaf."""
+        if self.nothing:
+            for targets, transfer in zip(self.results, self.nothing, strict=True):
+                for leaf in due:
+                    memory.registers[targets[leaf]] = transfer.new_part()
+            return
         for leaf in (
             due if self.most == 1 or len(due) < 2 else self._in_stacks(memory, due, columns)
         ):
@@ -279,15 +289,6 @@ class Call:
             if any(address in span for span in spans):
                 results[n] = library.copy(result)
         return results
-
-
-def _needs_no_messages(family: Family, call: stages.HostCall) -> bool:
-    """Tell whether the leaves are split only between matrices that the function keeps apart."""
-    assert family.division
-    axes = family.division.split_axes
-    scopes = [each.scope for each in call.arguments] + [each.scope for each in call.results]
-    is_apart = bool(axes) and max(axes) < call.function.batch_axes
-    return is_apart and Scope.WHOLE not in scopes
 
 
 def make_calls(calls: Sequence[Call], memory: Memory) -> None:

@@ -10,6 +10,7 @@ import attrs
 from typedopt.arrays import Array, Layout
 from typedopt.arrays.division import Division
 from typedopt.arrays.protocol import Shard
+from typedopt.graph.node import Node
 from typedopt.graph.variant import Buffer, Variant
 
 HYPERPARAMETERS = 0  # The first array of every job is their float64 vector.
@@ -38,6 +39,7 @@ class Task:
         inputs: Its parts of the call's named inputs. Like the gradient, they are only read.
         first_value: The entry of the hyperparameters from which its variant counts them.
         owner: Which process of its team calls its functions, if it is in `Job.divisions`.
+        foreseen: The entries of the hyperparameters that hold some of its variant's scalars.
     """
 
     variant: Variant
@@ -51,6 +53,7 @@ class Task:
     inputs: tuple[int, ...] = ()
     first_value: int = 0
     owner: int = 0
+    foreseen: Mapping[Node, int] = attrs.Factory(dict)
 
 
 @attrs.frozen

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import cast
 
 import attrs
 
@@ -11,6 +12,8 @@ from typedopt.arrays import Array, Layout
 from typedopt.arrays.division import Division, Message, Region, Team, copied
 from typedopt.backends import along
 from typedopt.backends.job import Job, Task
+from typedopt.graph.node import RESULT, Node, Scope
+from typedopt.graph.variant import Buffer, Function, buffer_of, function_of
 
 
 def whole_shape(job: Job, index: int) -> tuple[int, ...]:
@@ -52,12 +55,41 @@ def shared_out(job: Job, team: Team | None) -> Job:
         param = tasks[number].param or 0
         if team:
             divisions.setdefault(param, copied(team, job.layouts[param].shape))
-        if division := divisions.get(param):
+        if shared_functions(tasks[number], divisions):
+            division = divisions[param]
             load = loads.setdefault(division.team, [0] * division.team.size)
             owner = load.index(min(load))
             load[owner] += _cost(division.shape)
             tasks[number] = attrs.evolve(tasks[number], owner=owner)
     return attrs.evolve(job, tasks=tasks, divisions=divisions)
+
+
+def shared_functions(task: Task, divisions: Mapping[int, Division]) -> set[Function]:
+    """Return those of a task's functions that one process calls for its team.
+
+    Each process calls any other on its own part. The leaf is then split only along axes that the
+    function keeps apart, and the slots that it takes or gives are split in the same way.
+    """
+    if not (leaf := divisions.get(task.param or 0)):
+        return set()
+    cuts = leaf.cuts
+
+    def is_local(call: Node) -> bool:
+        function = function_of(call)
+        slots = [_slot_of(each) for each in call.args if each.scope is Scope.WHOLE]
+        found = (divisions.get(task.places[b].array) for b in (*slots, *function.results) if b)
+        is_apart = cuts.keys().isdisjoint(along.mixed_axes(function, len(leaf.shape)))
+        return is_apart and all(each and each.cuts == cuts for each in found)
+
+    return {function_of(c) for c in task.variant.calls if not (cuts and is_local(c))}
+
+
+def _slot_of(whole: Node) -> Buffer | None:
+    while whole.op == "where":
+        whole = whole.args[2]
+    if whole.op == RESULT:
+        return function_of(whole.args[0]).results[cast("int", whole.payload)]
+    return buffer_of(whole)
 
 
 def is_shared(job: Job, task: Task) -> bool:

@@ -162,10 +162,10 @@ class _Staged:
                         self.entries[number, buffer] = (vector, self.vectors.get(vector, 0))
                         self.vectors[vector] = self.vectors.get(vector, 0) + 1
         self.lengths = [(self.register(vector), length) for vector, length in self.vectors.items()]
-        temporaries = Temporaries(lambda *key: self.register(key), self.entry)
+        on_device = clock.library.keeps_scalars(clock)
+        temporaries = Temporaries(lambda *key: self.register(key), self.entry, on_device)
         families = [Family(job, each, self.cuts[each[0]], temporaries) for each in alike.values()]
         count = len(self.cuts[0])
-        waits = not clock.library.keeps_scalars(clock)
         self.work = [
             (
                 [
@@ -173,11 +173,7 @@ class _Staged:
                     for v in self.vectors
                     if v.stage == index and v.shard
                 ],
-                [
-                    Call(f, call, recorder, waits=waits)
-                    for f in families
-                    for call in f.stages[index].calls
-                ],
+                [Call(f, call, recorder) for f in families for call in f.stages[index].calls],
                 [register for f in families for register in f.spent(index)],
             )
             for index in range(count - 1)
@@ -186,7 +182,7 @@ class _Staged:
         self.wholes = dict.fromkeys(
             register for f, buffer, _ in wholes for register in f.registers(buffer)
         )
-        self.new_wholes = [f.reader(value, waits=waits) for f, _, value in wholes]
+        self.new_wholes = [f.reader(value) for f, _, value in wholes]
         self.stages = [
             _Stage(self, families, index, last=index == count - 1) for index in range(count)
         ]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from typedopt.arrays.division import Team
 from typedopt.backends import sharing
 from typedopt.backends.job import Job, Runner
-from typedopt.engine import portions, racks, transfers
+from typedopt.engine import forecast, portions, racks, transfers
 from typedopt.engine.analysis import Analysis, Mode
 from typedopt.engine.choice import fastest
 from typedopt.engine.listing import as_tree
@@ -93,7 +94,8 @@ class Engine:
             result, rack = self._search(mode, (*transfer.arguments, stack, values))
             return transfer.back(result), rack
         job = sharing.shared_out(analysis.job, self.team)
-        run = self.build(job) if mode is Mode.LITERAL else portions.build(job, self.build)
+        in_portions = functools.partial(portions.build, backend=self.build)
+        run = self.build(job) if mode is Mode.LITERAL else forecast.build(job, in_portions)
         plan = write_plan(analysis, run, grads, state)
         if (result := plan(*call)) is None:
             raise TreeError(

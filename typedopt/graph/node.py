@@ -145,6 +145,12 @@ def both(a: Node, b: Node) -> Node:
     return apply("logical_and", a, b)
 
 
+def conjuncts(condition: Node) -> list[Node]:
+    """List the conditions that must all hold for one to hold."""
+    found = in_order([condition], lambda each: each.op == "logical_and")
+    return [each for each in found if each.op != "logical_and"]
+
+
 def either(a: Node, b: Node) -> Node:
     """Return the disjunction of two conditions."""
     return apply("logical_or", a, b)

@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 import attrs
 
 from typedopt.graph import node
-from typedopt.graph.node import LEAF_REDUCTIONS, Node, Scope
+from typedopt.graph.node import LEAF_REDUCTIONS, Node, Scope, conjuncts
 from typedopt.graph.passes import Timing
 from typedopt.graph.variant import (
     GRAD,
@@ -84,11 +84,6 @@ def cut(variants: tuple[Variant, ...], *, sharded: bool = False) -> dict[Variant
     times += [time(each).sweeps for each in nodes if sharded or each.op == node.CALL]
     last = max(times, default=0)
     return {variant: _Cutter(variant, time).stages(last) for variant in variants}
-
-
-def _conjuncts(condition: Node) -> list[Node]:
-    found = node.in_order([condition], lambda each: each.op == "logical_and")
-    return [each for each in found if each.op != "logical_and"]
 
 
 def total_buffer(number: int) -> Buffer:
@@ -162,7 +157,7 @@ class _Cutter:
         stored = self.kept.get(value, value)
         if value.scope is Scope.ELEMENT and stored.op == "read":
             is_gradient = buffer_of(stored).name in (GRAD, LISTED)
-            if not is_gradient or (not self.variant.sparse and PRESENT in _conjuncts(needed)):
+            if not is_gradient or (not self.variant.sparse and PRESENT in conjuncts(needed)):
                 return stored
         if (value, needed) not in self.exported:
             buffer = self.temporary(max(value.scope, Scope.LEAF))
@@ -182,8 +177,8 @@ class _Cutter:
         function, (condition, *arguments) = function_of(call), call.args
         return HostCall(
             function,
-            tuple(self.export(each) for each in _conjuncts(condition) if not _is_guard(each)),
-            tuple(self.export(each) for each in _conjuncts(condition) if _is_guard(each)),
+            tuple(self.export(each) for each in conjuncts(condition) if not _is_guard(each)),
+            tuple(self.export(each) for each in conjuncts(condition) if _is_guard(each)),
             tuple(self.export(each, condition) for each in arguments),
             tuple(self.temporary(Scope.WHOLE if b else Scope.ELEMENT) for b in function.results),
         )

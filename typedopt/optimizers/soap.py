@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import final
 
@@ -73,13 +74,13 @@ class SOAP(Optimizer):
         )
 
         def squares(side: int) -> P:
-            def square(name: str) -> Shape | None:
+            def square(name: str, leaf: P) -> P:
                 shape, role = shapes[name], self._rotated_as(name, shapes[name], roles.of(name))
-                return role and (*shape[: role.batch_axes], *[self._sides(shape, role)[side]] * 2)
+                batch = role.batch_axes if role else 0
+                own = role and (*shape[:batch], *[self._sides(shape, role)[side]] * 2)
+                return rules.shaped_like(leaf, lambda _: own, lambda _: batch)
 
-            return rules.per_leaf(
-                params, lambda name, leaf: rules.shaped_like(leaf, lambda _: square(name))
-            )
+            return rules.per_leaf(params, square)
 
         zeros, left, right = rules.zeros_like(params), squares(0), squares(1)
         return SOAPState(zeros, zeros, left, right, left, right, roles)
@@ -110,14 +111,15 @@ class SOAP(Optimizer):
         lr, beta1, beta2, eps = step.values(self.lr, self.beta1, self.beta2, self.eps)
         t, role = step.t - 1, step.by_role(state.roles, self._rotated_as)
         grams, bases = (state.left, state.right), (state.left_basis, state.right_basis)
-        rotated = ops.on_arrays(_rotated, grad, *bases, role)[0] if role else grad
+        on_matrices = functools.partial(ops.on_arrays, batch_axes=role.batch_axes if role else 0)
+        rotated = on_matrices(_rotated, grad, *bases, role)[0] if role else grad
         rotated *= t > 0  # A product, so that a NaN in the first gradient shows.
         m = beta1 * state.m + (1 - beta1) * rotated
         v = beta2 * state.v + (1 - beta2) * rotated * rotated
         direction = m / (ops.sqrt(v) + ops.where(t > 0, eps, 1))
         slots: tuple[Tensor, ...] = (m, v, *grams, *bases)
         if role:
-            (direction,) = ops.on_arrays(_unrotated, direction, *bases, role)
+            (direction,) = on_matrices(_unrotated, direction, *bases, role)
             slots = self._preconditioned(grad, slots, role, step)
         rate = ops.where(t > 0, lr * ops.sqrt(1 - beta2**t) / (1 - beta1**t), 0)
         # The decay follows the move. Its share of the move is no decay to a wrapper, though.
@@ -132,10 +134,11 @@ class SOAP(Optimizer):
         m, v, left, right, *bases = slots
         decay = self.beta2 if self.shampoo_beta is None else self.shampoo_beta
         (beta, period), t = step.values(decay, self.precondition_frequency), step.t - 1
-        grams = ops.on_arrays(_grams, grad, left, right, beta, role, otherwise=(left, right))
-        first = ops.on_arrays(_eigenvectors, *grams, otherwise=tuple(bases), when=t == 0)
+        on_matrices = functools.partial(ops.on_arrays, batch_axes=role.batch_axes)
+        grams = on_matrices(_grams, grad, left, right, beta, role, otherwise=(left, right))
+        first = on_matrices(_eigenvectors, *grams, otherwise=tuple(bases), when=t == 0)
         arguments, due = (m, v, *grams, *bases, role), (t > 0) & (t % period == 0)
-        m, v, *bases = ops.on_arrays(_refreshed, *arguments, otherwise=(m, v, *first), when=due)
+        m, v, *bases = on_matrices(_refreshed, *arguments, otherwise=(m, v, *first), when=due)
         return (m, v, *grams, *bases)
 
 

@@ -36,6 +36,7 @@ class Slot(trees.Opaque):
         name: That parameter's name.
         counted: For a clock or a vector of shares, the leaves that have an entry in it.
         axes: If it holds a reduction along axes, those axes, counted from the end.
+        leaf_axes: If it has a shape of its own, the axes whose indices are the leaf's.
         initial: Its initial values, if they are not all `fill`.
         follows: Whether it follows edits of the weights.
         remembers: Whether it holds something of the weights, and so starts again after a load.
@@ -53,6 +54,7 @@ class Slot(trees.Opaque):
     name: str = ""
     counted: tuple[int, ...] | None = None
     axes: frozenset[int] = frozenset()
+    leaf_axes: frozenset[int] = frozenset()
     initial: NDArray[np.generic] | None = attrs.field(default=None, eq=False)
     follows: bool = False
     remembers: bool = False
@@ -126,15 +128,28 @@ def scalars_like(params: P, value: float = 0.0) -> P:
     )
 
 
-def shaped_like(params: P, shape: Callable[[tuple[int, ...]], tuple[int, ...] | None]) -> P:
+def shaped_like(
+    params: P,
+    shape: Callable[[tuple[int, ...]], tuple[int, ...] | None],
+    batch_axes: Callable[[tuple[int, ...]], int] = lambda _: 0,
+) -> P:
     """In an `init`: zeros for `ops.on_arrays`, whose shape is a function of each parameter's.
 
-    Where the function returns None, the leaf has no such slot.
+    Where the function returns None, the leaf has no such slot. `batch_axes` tells how many leading
+    axes the slot shares with the leaf. If the leaf is sharded only along those, so is the slot.
     """
 
     def reshaped(slot: Slot) -> Slot | None:
-        own = shape(slot.shape)
-        return None if own is None else attrs.evolve(slot, scope=Scope.WHOLE, shape=own, fill=0.0)
+        if (own := shape(slot.shape)) is None:
+            return None
+        count = batch_axes(slot.shape)
+        if own[:count] != slot.shape[:count]:
+            raise RuleError(
+                f"a slot of shape {own} cannot share {count} leading axes with "
+                f"{trees.label('parameter', slot.name)}, of shape {slot.shape}"
+            )
+        shared = frozenset(range(count))
+        return attrs.evolve(slot, scope=Scope.WHOLE, shape=own, fill=0.0, leaf_axes=shared)
 
     return map_slots(reshaped, params)
 
@@ -151,7 +166,8 @@ def reduced_like(params: P, axes: Callable[[tuple[int, ...]], tuple[int, ...] | 
         chosen, ndim = from_the_end(given, len(slot.shape)), len(slot.shape)
         shape = tuple(1 if at - ndim in chosen else n for at, n in enumerate(slot.shape))
         scope = Scope.WHOLE if chosen else Scope.ELEMENT
-        return attrs.evolve(slot, scope=scope, shape=shape, fill=0.0, axes=chosen)
+        kept = frozenset(at for at in range(ndim) if chosen and at - ndim not in chosen)
+        return attrs.evolve(slot, scope=scope, shape=shape, fill=0.0, axes=chosen, leaf_axes=kept)
 
     return map_slots(reduced, params)
 

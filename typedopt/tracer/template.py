@@ -151,9 +151,15 @@ def template_like(stack: Stack[Layer], inventory: Inventory, state: AnyState) ->
 
 
 def home_of(slot: Slot, inventory: Inventory) -> tuple[Any, Array]:
-    """Return the library that a slot belongs to, and an array on its device."""
+    """Return the library that a slot belongs to, and an array on its device.
+
+    If that array has the slot's shape, the slot is spread over processes as it is.
+    """
     if slot.leaf is not None:
-        return inventory.layouts[slot.leaf].library, inventory.flat.leaves[slot.leaf]
+        layout, like = inventory.layouts[slot.leaf], inventory.flat.leaves[slot.leaf]
+        if layout.spread and slot.leaf_axes:
+            like = layout.spread.resized(like, slot.shape, slot.leaf_axes)
+        return layout.library, like
     for leaf, layout in inventory.layouts.items():
         if layout.library.keeps_scalars(layout):
             like = inventory.flat.leaves[leaf]

@@ -1,12 +1,10 @@
 """What each process does for test_torch_shared_matrices.py. It saves every result."""
 
-import datetime
-import sys
-import traceback
-import warnings
-from pathlib import Path
+import functools
+from unittest import mock
 
 import attrs
+import gloo
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -20,14 +18,53 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import typedopt as to
 from typedopt import ops, rules
 from typedopt.adapters.torch import TorchOptimizer
+from typedopt.backends import families
 from typedopt.engine import portions
-from typedopt.optimizers import newton_schulz
 
-STACKS = {
-    "Muon": to.MovingAverage(to.ClipByGlobalNorm(to.Muon(lr=0.05), 0.1), average_decay=0.5),
-    "SOAP": to.ClipByGlobalNorm(to.SOAP(lr=0.05, precondition_frequency=2), 0.1),
+
+@attrs.frozen(eq=False)
+class GramState(rules.State):
+    gram: object
+
+
+def preconditioned(algebra, grad, gram, t):
+    gram = gram + algebra.transpose(grad) @ grad / t
+    return gram, grad @ gram
+
+
+def batch_of(shape):
+    return len(shape) - 2
+
+
+@attrs.frozen
+class Gram(to.Optimizer):
+    """A user's rule, whose function knows nothing of processes."""
+
+    def init(self, params):
+        def square(shape):
+            return (*shape[:-2], shape[-1], shape[-1]) if len(shape) > 1 else None
+
+        return GramState(rules.shaped_like(params, square, batch_of))
+
+    def rule(self, grad, state, param, step):
+        if state.gram is None:
+            return state, param - grad
+        options = {"otherwise": (state.gram, 0), "batch_axes": step.by_shape(batch_of)}
+        gram, move = ops.on_arrays(preconditioned, grad, state.gram, step.t, **options)
+        return GramState(gram), param - move
+
+
+RULES = {
+    "Muon": to.Muon(lr=0.05),
+    "SOAP": to.SOAP(lr=0.05, precondition_frequency=2),
     "Adafactor": to.Adafactor(),
+    "Gram": Gram(),
 }
+STACKS = {
+    kind: to.MovingAverage(to.ClipByGlobalNorm(rule, 0.1), average_decay=0.5)
+    for kind, rule in RULES.items()
+}
+ON_EXPERTS = RULES | {"NorMuon": to.Muon(lr=0.05, neuron_beta=0.9), "AdamMini": to.AdamMini(lr=0.1)}
 BEFORE, AFTER = range(3), range(3, 6)
 
 
@@ -89,45 +126,16 @@ def begin(kind, folder):
 
 
 def counted(work):
-    """Return how many matrices this process orthogonalized, and how often it sent anything."""
-    counts, iterated, send = [0, 0], newton_schulz.iterated, dist.batch_isend_irecv
-
-    def counting(algebra, x, *args, **options):
-        counts[0] += len(x)
-        return iterated(algebra, x, *args, **options)
-
-    def sending(operations):
-        counts[1] += 1
-        return send(operations)
-
-    newton_schulz.iterated, dist.batch_isend_irecv = counting, sending
-    try:
-        return work(), counts
-    finally:
-        newton_schulz.iterated, dist.batch_isend_irecv = iterated, send
-
-
-@attrs.frozen(eq=False)
-class GramState(rules.State):
-    gram: object
-
-
-def preconditioned(algebra, grad, gram, t):
-    gram = gram + algebra.transpose(grad) @ grad / t
-    return gram, grad @ gram
-
-
-@attrs.frozen
-class Gram(to.Optimizer):
-    """A user's rule, whose function knows nothing of stacks or processes."""
-
-    def init(self, params):
-        return GramState(rules.shaped_like(params, lambda shape: shape[-1:] * 2))
-
-    def rule(self, grad, state, param, step):
-        arguments = (grad, state.gram, step.t)
-        gram, move = ops.on_arrays(preconditioned, *arguments, otherwise=(state.gram, 0))
-        return GramState(gram), param - move
+    """Also count the leaves on which this process calls functions, its exchanges and its sums."""
+    call = families.Call
+    with (
+        mock.patch.object(call, "make", autospec=True, side_effect=call.make) as make,
+        mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as exchange,
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as add_up,
+    ):
+        result = work()
+    calls = sum(len(each.args[2]) for each in make.call_args_list)
+    return result, {"calls": calls, "exchanges": exchange.call_count, "sums": add_up.call_count}
 
 
 def core(stack, placed, mesh=None):
@@ -153,7 +161,7 @@ MIXED = {
     "copies": ((3, 5), Replicate()),
     "idle": ((7, 4), Shard(0)),
 }
-EXPERTS = {"experts.up": ((4, 6, 3), Shard(0)), "experts.down": ((2, 3, 6), Shard(0))}
+ROWS = {"rows": ((7, 4), Shard(0))}
 GRID = {
     "hybrid": ((5, 4), Replicate(), Shard(0)),
     "both": ((5, 3), Shard(0), Shard(1)),
@@ -170,6 +178,40 @@ def in_portions(mesh):
     return core(IN_PORTIONS, MIXED, mesh)
 
 
+def experts(kind, mesh=None):
+    """Two stacks of experts, of which the second leaves a third rank none."""
+    model, stacks = nn.Module(), drawn_experts(0, mesh)
+    model.experts = nn.ParameterDict(zip(["down", "up"], stacks, strict=True))
+    return model, TorchOptimizer(model, ON_EXPERTS[kind])
+
+
+def drawn_experts(seed, mesh):
+    torch.manual_seed(seed)
+    stacks = [torch.randn(shape).double() for shape in [(5, 4, 3), (2, 3, 4)]]
+    return (
+        [distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None) for x in stacks]
+        if mesh
+        else stacks
+    )
+
+
+def fit_experts(model, optimizer, steps, mesh=None):
+    for number in steps:
+        model.experts.down.grad, model.experts.up.grad = drawn_experts(1 + number, mesh)
+        optimizer.step()
+    return [full(param) for param in model.parameters()]
+
+
+def relay(kind, folder, size, mesh=None):
+    """Go on from the checkpoint of one process fewer. A single one saves every slot whole."""
+    run = experts(kind, mesh)
+    if size > 1:
+        load(*run, folder / f"experts {kind} {size - 1}")
+    result = counted(lambda: fit_experts(*run, range(2 * size - 2, 2 * size), mesh))
+    save(*run, folder / f"experts {kind} {size}")
+    return result
+
+
 def joined():
     """One process runs out of batches, and no longer steps."""
     model, optimizer = start(nn.parallel.DistributedDataParallel(network()), "Muon")
@@ -178,7 +220,8 @@ def joined():
     return optimizer.stack_state.step
 
 
-def jobs(folder, size):
+def jobs(folder):
+    size = dist.get_world_size()
     if size == 4:
         return {"grid": lambda: core(FUSED, GRID, init_device_mesh("cpu", (2, 2)))}
 
@@ -195,27 +238,12 @@ def jobs(folder, size):
         **{kind: lambda kind=kind: counted(lambda: continued(kind)) for kind in STACKS},
         **{f"ddp {kind}": lambda kind=kind: counted(lambda: ddp(kind)) for kind in STACKS},
         "users": lambda: core(Gram(), MIXED, mesh),
-        "experts": lambda: counted(lambda: core(to.Muon(lr=0.1), EXPERTS, mesh)),
+        **{f"experts {k}": functools.partial(relay, k, folder, size, mesh) for k in ON_EXPERTS},
+        "rows": lambda: counted(lambda: core(ON_EXPERTS["AdamMini"], ROWS, mesh)),
         "joined": joined,
         "portions": lambda: counted(lambda: in_portions(mesh)),
     }
 
 
-def main(folder, size, rank):
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", (folder / f"store{size}").as_uri(), timeout, size, rank)
-    results = {}
-    for name, job in jobs(folder, size).items():
-        try:
-            results[name] = job()
-        except Exception:
-            results[name] = traceback.format_exc()
-    torch.save(results, folder / f"{rank}of{size}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    gloo.serve(jobs)

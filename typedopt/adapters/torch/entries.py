@@ -202,7 +202,7 @@ def assemble(
     numbers = collections.defaultdict[int, dict[int | None, float]](dict)
     read: dict[Hashable, object] = {}  # Entries mostly have one tensor for what they share.
     for name in sorted(entries, key=ours.__contains__, reverse=True):
-        entry, wanted, like = entries[name], blueprint.places[name], leaves[name]
+        entry, wanted = entries[name], blueprint.places[name]
         partly = name in ours and ours[name].keys() <= entry.keys()
         try:
             sources = _sources(tuple(entry), tuple(wanted), partly, entry.get(FORMAT) == 1, drop)
@@ -230,8 +230,8 @@ def assemble(
                 continue
             if value.dtype is torch.uint8 and not slot.per_block:
                 scales_of(entry, source)
+            library, like = home_of(slot, inventory)
             if _needs_recoding(value.dtype, slot.dtype):
-                library, _ = home_of(slot, inventory)
                 for each, stored in recoded(entry, source, key, slot.dtype):
                     arrays[wanted[each].slot.position] = library.from_numpy(stored, like)
             else:

@@ -25,6 +25,12 @@ _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _CHECKPOINT = "torch.distributed.checkpoint"
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+# `data_ptr` would count as a write, in `arrays.torch_marks`. The second way is for torch 2.11.
+address_of: Callable[[torch.Tensor], int] = getattr(
+    torch.Tensor,
+    "const_data_ptr",
+    lambda x: cast("Any", torch._C)._data_address(x) + x.storage_offset() * x.element_size(),
+)
 
 
 def is_observed(optimizer: Optimizer) -> bool:

@@ -24,11 +24,10 @@ from typedopt.adapters.torch.entries import (
     headed,
     is_foreign,
 )
+from typedopt.adapters.torch.private import address_of
 from typedopt.arrays.torch import inference_mode
 from typedopt.backends import interrupts
 from typedopt.graph.node import Scope
-
-_ADDRESS = torch.Tensor.data_ptr
 
 
 @functools.lru_cache(maxsize=256)
@@ -140,7 +139,7 @@ class Shelf:
     def was_edited(self, params: Iterable[torch.Tensor]) -> bool:
         """Tell whether the entries of some parameters differ from the state."""
         self.lent = False
-        if list(map(_ADDRESS, self._views)) != self._addresses:
+        if list(map(address_of, self._views)) != self._addresses:
             self._addresses = []  # Their values are the true ones, until there is a new state.
             return True
         if not self.exposed or _are_same(contents := self._contents_now(), self._contents):
@@ -153,7 +152,7 @@ class Shelf:
     def mend(self) -> None:
         """Point back the views that were moved through an old state dict, and so are behind."""
         if self._addresses and not (self.exposed or self.lent):
-            now = list(map(_ADDRESS, self._views))
+            now = list(map(address_of, self._views))
             if now != self._addresses:
                 for view, home in zip(self._views, self._homes, strict=True):
                     view.data = home
@@ -175,7 +174,7 @@ class Shelf:
                     entry[key], pairs[id(view)] = view, (view, home)
         self._views = [view for view, _ in pairs.values()]
         self._homes = [home for _, home in pairs.values()]
-        self._addresses = list(map(_ADDRESS, self._views))
+        self._addresses = list(map(address_of, self._views))
 
     def _show(self, param: torch.Tensor, shown: Entry, foreign: Entry) -> None:
         """Fill a parameter's entry, in the dict that the user may be holding."""
