@@ -182,7 +182,11 @@ def read(path: FilePath) -> Iterator[Contents]:
 
     Its checksum is computed meanwhile. If that is wrong, the block ends in that error and no other.
     """
-    with open(path, "rb", _BUFFER) as file, io.FileIO(path) as first, io.FileIO(path) as second:
+    with (
+        io.BufferedReader(io.FileIO(path), _BUFFER) as file,
+        io.FileIO(path) as first,
+        io.FileIO(path) as second,
+    ):
         metadata, entries = _entries(path)
         found = os.fstat(file.fileno())
         if not os.path.samestat(found, os.stat(path)):  # Another process has just saved.
