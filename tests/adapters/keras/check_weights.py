@@ -23,6 +23,7 @@ from keras_problem import (
     point,
     pytestmark,  # noqa: F401
     stepper,
+    variables_of,
     weights,
 )
 
@@ -84,6 +85,22 @@ def test_a_layer_that_is_loaded_restarts_as_in_the_core_and_the_others_go_on():
         state, params = EVERY_MEMORY.update(gradient(params, x, y), state, params)
     assert_close(fit(model, 1), params)
     assert_close(point(model), EVERY_MEMORY.eval_params(state, params))
+
+
+@only("jax")  # Beyond a few leaves, it looks each one's flag up at run time.
+def test_among_many_variables_only_the_loaded_one_restarts():
+    params = {f"w{n}": np.full(2, n, "float32") for n in range(10)}
+    optimizer, variables = KerasOptimizer(AVERAGE), variables_of(params)
+    step, state, grads = stepper(optimizer, variables), AVERAGE.init(params), to.Grad(params)
+    for number in range(4):
+        if number == 2:
+            variables[7].assign(loaded := params["w7"] + 5)
+            state = to.restart(AVERAGE, state, params := params | {"w7": loaded}, ["w7"])
+        step(grads.tree.values())
+        state, params = AVERAGE.update(grads, state, params)
+    optimizer.eval()
+    found = dict(zip(params, map(numpy, variables), strict=True))
+    assert_close(found, AVERAGE.eval_params(state, params))
 
 
 def test_weights_from_a_file_stand_however_near_they_are(tmp_path):

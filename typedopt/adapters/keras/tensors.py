@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from typedopt.adapters.keras import private
 from typedopt.arrays import Array, Layout, describe, library_of
-from typedopt.arrays.symbolic import is_symbolic
+from typedopt.arrays.symbolic import is_symbolic, tracing
 from typedopt.spec.sparse import RowsLeaf
 from typedopt.stubs.keras import Variable, keras
 
@@ -96,6 +96,12 @@ def number(value: Array) -> Array:
     """Return a scalar as a Python float, or as a tensor while it is traced."""
     tensor = value if isinstance(value, float) else read(value)
     return tensor if is_symbolic(tensor) else float(tensor)
+
+
+def entries(vector: Array) -> Sequence[Array]:
+    """Take apart a vector with an entry for each leaf, so that like leaves compile only once."""
+    indices = (library := tracing([vector])) and library.indices(vector.shape[0])
+    return [vector[each] for each in indices] if indices else keras.ops.unstack(vector)
 
 
 def gradients(

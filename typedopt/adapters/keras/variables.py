@@ -175,7 +175,7 @@ class Variables:
         """Do as `restart` does, by position, but for leaves that a trace may choose."""
         if loaded is None or not (is_symbolic(loaded) or keras.ops.any(loaded)):
             return {}
-        rows, each_row, new = cast("Loads", self.loads).rows, keras.ops.unstack(loaded), {}
+        rows, each_row, new = cast("Loads", self.loads).rows, tensors.entries(loaded), {}
 
         def reset(slot: Slot, where: Array, start: Array) -> None:
             kept = tensors.read(self.slots[slot.position])
