@@ -233,3 +233,16 @@ def test_a_portable_function_is_replayed_if_it_can_be(function, shape, is_replay
     found = train(Timed(counted), start, grads)[1]
     assert len(calls) == (1 if is_replayed else 4)
     assert_close(found, train(Timed(counted), start, grads, to.reference_update)[1], 1e-10)
+
+
+def test_a_slot_must_have_the_axes_that_it_shares_with_its_leaf():
+    @attrs.frozen
+    class Stacked(Optimizer):
+        def init(self, params):
+            return GramState(None, shaped_like(params, lambda s: s[1:], lambda _: 1))
+
+        def rule(self, grad, state, param, step):
+            return state, param
+
+    with pytest.raises(to.RuleError, match=r"\(3, 4\) cannot share 1 leading axes .* 'experts'"):
+        Stacked().init({"experts": np.zeros((2, 3, 4))})

@@ -44,6 +44,7 @@ OWNERS = {
     "queue_callback": torch.autograd.Variable._execution_engine,
     "_C": torch,
     "_current_graph_task_id": torch._C,
+    "_data_address": torch._C,
     "_foreach_copy_": torch,
     "BackwardCFunction": torch.autograd.function,
 }
