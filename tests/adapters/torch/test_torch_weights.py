@@ -451,7 +451,8 @@ def test_a_copy_made_while_evaluating_continues(clone):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_module_is_averaged_like_a_plain_one():
-    runs = [(m, TorchOptimizer(m, AVERAGE)) for m in (normalized(), torch.jit.script(normalized()))]
+    scripted = torch.jit._script.script(normalized())  # The latest torch no longer exports it.
+    runs = [(m, TorchOptimizer(m, AVERAGE)) for m in (normalized(), scripted)]
     for run in runs:
         train(*run, range(3))
     assert_same(point_of(*runs[1]), point_of(*runs[0]), 1e-12)

@@ -15,8 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from typedopt.adapters.torch.groups import CheckedGroups, chooses_by_name
+from typedopt.adapters.torch.groups import CheckedGroups
 from typedopt.adapters.torch.roles import role_entries, with_roles
+from typedopt.adapters.torch.routes import chooses_by_name
 from typedopt.checkpoint.keys import Stored, stored_keys
 from typedopt.engine.listing import Form, form_of
 from typedopt.spec.inventory import Inventory, survey

@@ -169,7 +169,7 @@ def _probe(driver: Driver, stack: Optimizer, closure: Callable[[], T]) -> T:
         probes.move_inplace(_gradients(driver, leaves), driver.state, leaves)
         for name, param in driver.params.items():
             if leaves[name] is not param:
-                subclasses.write(param, leaves[name])
+                subclasses.write([(param, leaves[name])])
         return _evaluate_anew(driver, closure)
 
 

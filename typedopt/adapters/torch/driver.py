@@ -25,7 +25,7 @@ from typedopt.adapters.torch.entries import (
     is_started,
     is_waiting,
 )
-from typedopt.adapters.torch.groups import NAMES, CheckedGroups, name_pattern
+from typedopt.adapters.torch.groups import NAMES, CheckedGroups
 from typedopt.adapters.torch.members import Members
 from typedopt.adapters.torch.model import Buffer, Model
 from typedopt.adapters.torch.replicas import Replicas, replicas_of
@@ -126,7 +126,7 @@ class Driver:
     def check(self, groups: Sequence[Group], routes: Routes | None = None) -> CheckedGroups:
         """Check some groups in full."""
         routes, named = routes or self.routes, self.is_named(groups)
-        if not named and (pattern := name_pattern(routes.optimizer)):
+        if not named and (pattern := routes.name_pattern):
             cure = "pass the model or its named_parameters(), or leave out the patterns"
             if self.partial:
                 cure = "ZeroRedundancyOptimizer drops them, so use parameter groups instead"
@@ -215,7 +215,7 @@ class Driver:
             self.engine.run(_INPLACE, grads, self.state, leaves, weight)
             for name in self._opaque:  # Writing the same values back could round them anew.
                 if not torch.equal(leaves[name], subclasses.plain(self.params[name])):
-                    subclasses.write(self.params[name], leaves[name])
+                    subclasses.write([(self.params[name], leaves[name])])
 
     def welcome(self, groups: Sequence[Group], names: Sequence[str]) -> None:
         """Give entries to parameters that have their first gradient."""

@@ -8,6 +8,7 @@ from typing import Any, cast
 import ml_dtypes
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from typedopt.adapters.torch import private, subclasses
 from typedopt.arrays import describe
@@ -35,23 +36,33 @@ def fingerprint(tensor: torch.Tensor) -> int:
     if local.is_meta or type(local) is not torch.Tensor:
         return ANY
     flat = local.resolve_conj().contiguous().view(-1)
-    words = flat.view(_INTEGERS[min(local.element_size(), 4)]) if len(flat) else flat.int()
-    total = sum(chunk.sum() % _PRIME for chunk in torch.split(words, _CHUNK))
-    order = rounded = 0
+    words = flat.view(_INTEGERS[min(flat.itemsize, 4)]) if flat.numel() else flat.int()
+    total, order, rounded = _sum(words), 0, 0
     if spread := cast("Any", describe(tensor)).spread:
         if spread.shard:
-            spread.shard.reduce(total, maximum=False)
+            spread.shard.reduce(total := torch.as_tensor(total), maximum=False)
     else:
-        first = words[:_ORDERED].to("cpu", copy=True)  # `numpy` would pin the parameter's storage.
-        order = zlib.crc32(first.numpy().tobytes()) % 0xFFFF + 1
+        order = zlib.crc32(_on_host(words[:_ORDERED]).data) % 0xFFFF + 1
         rounded = _rounded(flat)
     dtype = zlib.crc32(str(tensor.dtype).encode()) % 127 + 1
     return rounded | dtype << _DTYPE | order << _ORDER | int(total) % _PRIME
 
 
+def _on_host(tensor: torch.Tensor) -> NDArray[Any]:
+    return np.from_dlpack(tensor.cpu())  # `numpy` would pin the parameter's storage.
+
+
+def _sum(words: torch.Tensor) -> torch.Tensor | int:
+    if words.is_cpu:  # torch would first widen them in memory, and take several times as long.
+        host = _on_host(words)
+        chunks = (host[start : start + _CHUNK] for start in range(0, len(host), _CHUNK))
+        return sum(int(np.add.reduce(chunk, dtype=np.int64)) % _PRIME for chunk in chunks)
+    return sum(chunk.sum() % _PRIME for chunk in torch.split(words, _CHUNK))
+
+
 def _rounded(flat: torch.Tensor) -> int:
     """Hash some elements in each 16-bit type. A change of dtype keeps one hash at least."""
-    sample = flat[:: len(flat) // _SAMPLE | 1].real.to("cpu", torch.float32, copy=True).numpy()
+    sample = _on_host(flat[:: flat.numel() // _SAMPLE | 1].real.float())
     with np.errstate(all="ignore"):
         hashes = {at: zlib.crc32(sample.astype(each).tobytes()) for at, each in _NARROWEST.items()}
     return sum((each | 1) << at for at, each in hashes.items())

@@ -18,8 +18,6 @@ from typedopt.api.searching import probed
 from typedopt.errors import HyperparameterError, TreeError
 from typedopt.spec.groups import GroupedStack
 from typedopt.spec.hyper import Field, Interval
-from typedopt.spec.layers import Layer, inner_optimizers, layers
-from typedopt.spec.patterns import name_patterns
 
 PARAMS, NAMES = "params", "param_names"
 
@@ -65,21 +63,6 @@ def split(group: Group, routes: Routes, model: Model) -> list[tuple[Route, Group
         return [(route, group | {PARAMS: part}) for route, part in parts.items()]
     group[PARAMS] = parts[first]  # The caller may keep the dict, and change it later.
     return [(first, group)]
-
-
-def chooses_by_name(layer: Layer) -> bool:
-    """Tell whether a layer sends each leaf to one of several optimizers."""
-    has_choice = len(inner_optimizers(layer)) > 1 and type(layer).route is not Layer.route
-    return has_choice or layer.routes_by_name
-
-
-def name_pattern(optimizer: Layer) -> str | None:
-    """Return a field or a layer that goes by the parameters' names, if there is one."""
-    for layer in layers(optimizer):
-        if chooses_by_name(layer):
-            return type(layer).__name__
-    # An array for every leaf, such as a bound, is kept under the empty pattern.
-    return next((field.label for _, field, pattern in name_patterns(optimizer) if pattern), None)
 
 
 class _Target(NamedTuple):

@@ -10,6 +10,7 @@ from typedopt.api.searching import evaluates
 from typedopt.errors import HyperparameterError
 from typedopt.spec.hyper import fields_of
 from typedopt.spec.layers import HasDecay, Layer, holds_layers, inner_optimizers, layers
+from typedopt.spec.patterns import name_patterns
 from typedopt.spec.stack import Setting, Stack
 
 type Group = dict[str, Any]
@@ -116,6 +117,21 @@ def _is_tunable(setting: Setting) -> bool:
     return takes_schedules and not callable(setting.value)
 
 
+def chooses_by_name(layer: Layer) -> bool:
+    """Tell whether a layer sends each leaf to one of several optimizers."""
+    has_choice = len(inner_optimizers(layer)) > 1 and type(layer).route is not Layer.route
+    return has_choice or layer.routes_by_name
+
+
+def name_pattern(optimizer: Layer) -> str | None:
+    """Return a field or a layer that goes by the parameters' names, if there is one."""
+    for layer in layers(optimizer):
+        if chooses_by_name(layer):
+            return type(layer).__name__
+    # An array for every leaf, such as a bound, is kept under the empty pattern.
+    return next((field.label for _, field, pattern in name_patterns(optimizer) if pattern), None)
+
+
 class Routes:
     """Every way through a stack.
 
@@ -126,6 +142,7 @@ class Routes:
         scheduled: Whether any hyperparameter is a schedule.
         evaluates: Whether a layer calls the closure itself.
         inputs: What the layers take from each step, by name.
+        name_pattern: A field or a layer that goes by the parameters' names, if there is one.
         has_point: Whether the point to evaluate can differ from the parameters.
     """
 
@@ -139,7 +156,7 @@ class Routes:
         stack = Stack(optimizer)
         self.settings, self.scheduled = stack.settings, bool(stack.scheduled)
         self.evaluates = any(map(evaluates, layers(optimizer)))
-        self.inputs = stack.inputs
+        self.inputs, self.name_pattern = stack.inputs, name_pattern(optimizer)
         self.has_point = any(layer.has_own_point for layer in layers(optimizer))
         # In a copy, an optimizer that serves several patterns is as many objects.
         self._copy = stack.substituted(lambda _, setting: setting.value)

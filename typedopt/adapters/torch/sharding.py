@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from typedopt.adapters.torch import private
-from typedopt.adapters.torch.groups import CheckedGroups, name_pattern
+from typedopt.adapters.torch.groups import CheckedGroups
+from typedopt.adapters.torch.routes import name_pattern
 from typedopt.errors import TreeError
 from typedopt.graph import node
 from typedopt.graph.variant import SIZE, Variant

@@ -74,7 +74,7 @@ def load(
     drop: bool,
 ) -> None:
     """Load a state dict, and have its groups installed. If it does not fit, change nothing."""
-    stack, weights = driver.routes.optimizer, driver.weights
+    weights = driver.weights
     groups, listed = match(state_dict, current, named=driver.is_named(current))
     # Most entries have the same keys, so questions about keys are asked of these.
     shapes = {tuple(entry) for entry in listed if isinstance(entry, MAPPINGS)}
@@ -84,7 +84,7 @@ def load(
         shapes = set(map(tuple, listed))
     listed = list(map(migration.as_stored, listed))
     progress = [json.loads(group.pop(_PROGRESS, "{}")) for group in groups][0]  # noqa: RUF015
-    routes = Routes(with_progress(stack, layer_keys(stack), _moved(progress, layer_keys(stack))))
+    routes = _resumed(driver.routes, progress)
     _keep_new_decay(driver, current, groups, shapes)
     driver.scales.notice(current)  # Its scheduler may have been made, but not have run yet.
     checked = driver.check(groups, routes)
@@ -121,14 +121,16 @@ def _moved_beside(foreign: Entry, param: torch.Tensor) -> Entry:
     }
 
 
-def _moved(progress: dict[str, Any], keys: list[str]) -> dict[str, Any]:
-    """Give schedules' progress to layers whose numbers new wrappers have changed."""
-    moved = {}
+def _resumed(routes: Routes, progress: dict[str, Any]) -> Routes:
+    """Give schedules their progress, also in layers whose numbers new wrappers have changed."""
+    if not routes.scheduled:
+        return routes
+    keys, moved = layer_keys(routes.optimizer), {}
     for key, value in progress.items():
         layer, _, rest = key.partition("/")
         alike = [each for each in keys if each.partition(".")[2] == layer.partition(".")[2]]
         moved[f"{alike[0]}/{rest}" if len(alike) == 1 else key] = value
-    return moved
+    return Routes(with_progress(routes.optimizer, keys, moved))
 
 
 def _keep_new_decay(

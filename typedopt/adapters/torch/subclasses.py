@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
@@ -52,12 +52,13 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if values is None else values
 
 
-def write(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Give any tensor new values."""
+def write(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Give each of any tensors new values."""
     with inference_mode(), torch.no_grad():
-        try:
-            tensor.copy_(values)
-        except _UNSUPPORTED:
-            if not _dispatches(tensor):
-                raise
-            tensor.add_(plain(values) - plain(tensor))  # All that torch's SGD asks of it.
+        for tensor, values in pairs:
+            try:
+                tensor.copy_(values)
+            except _UNSUPPORTED:
+                if not _dispatches(tensor):
+                    raise
+                tensor.add_(plain(values) - plain(tensor))  # All that torch's SGD asks of it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import attrs
 import torch
@@ -57,6 +57,7 @@ class Memo:
         return _Holds.TRAINING if match(self.trained) else _Holds.UNKNOWN
 
 
+type _Writes = Iterator[tuple[torch.Tensor, torch.Tensor]]
 type Packed = tuple[bool, dict[torch.Tensor, Memo], dict[str, torch.Tensor]]
 
 
@@ -154,14 +155,9 @@ class Weights:
         """Put the training weights wherever the model holds their evaluation point."""
         found = self._identify()
         with interrupts.deferred(), inference_mode(enabled=False):
-            for param, memo in list(self.memos.items()):
-                if memo.holds is _Holds.POINT and memo.kept is not None:
-                    subclasses.write(param, memo.kept)
-                    memo.holds = _Holds.TRAINING
-                if memo.holds is _Holds.TRAINING and not memo.loaded:
-                    del self.memos[param]
+            subclasses.write(self._giving_back())
             if self._buffers_due and _Holds.UNKNOWN not in found:
-                self._write_buffers(self.kept_buffers)
+                subclasses.write(self._to_buffers(self.kept_buffers))
                 self._buffers_due = False
             if not self.memos:
                 self.kept_buffers = {}
@@ -170,12 +166,20 @@ class Weights:
             self.evaluating = evaluating
             self._accept()
 
-    def _write_buffers(self, values: Mapping[str, torch.Tensor]) -> None:
+    def _giving_back(self) -> _Writes:
+        for param, memo in list(self.memos.items()):
+            if memo.holds is _Holds.POINT and memo.kept is not None:
+                yield param, memo.kept
+                memo.holds = _Holds.TRAINING
+            if memo.holds is _Holds.TRAINING and not memo.loaded:
+                del self.memos[param]
+
+    def _to_buffers(self, values: Mapping[str, torch.Tensor]) -> _Writes:
         for name, value in values.items():
             buffer = self._model.buffers[name]
             tensor = buffer.tensor()
             if tensor is not None and tensor.shape == value.shape and not tensor.is_inference():
-                subclasses.write(tensor, value)
+                yield tensor, value
             else:
                 buffer.holder[buffer.key] = value.clone()
 
@@ -211,13 +215,18 @@ class Weights:
                 if params and not foreign:
                     self.kept_buffers, self._buffers_due = self.copied_buffers(), True
                     names = self.kept_buffers.keys() & point.keys()
-                    self._write_buffers({name: point.pop(name) for name in names})
-                for name, param in params.items():
-                    if param not in foreign:
-                        self.memos[param] = Memo(kept=param.detach().clone(), holds=_Holds.POINT)
-                        subclasses.write(param, point.pop(name))
+                    subclasses.write(self._to_buffers({name: point.pop(name) for name in names}))
+                subclasses.write(
+                    (self._keep(param), point.pop(name))
+                    for name, param in params.items()
+                    if param not in foreign
+                )
             finally:
                 self._accept()
+
+    def _keep(self, param: torch.Tensor) -> torch.Tensor:
+        self.memos[param] = Memo(kept=param.detach().clone(), holds=_Holds.POINT)
+        return param
 
     def copied_buffers(self) -> dict[str, torch.Tensor]:
         """Copy the buffers that evaluation may change: statistics, and counts of batches."""
