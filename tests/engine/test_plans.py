@@ -139,3 +139,25 @@ def test_a_plan_expects_a_missing_gradient_back_as_it_was(optimizer, update, tri
         state, params = update(optimizer, some, state, params)
         assert_close((state, params), expected)
         assert len(tried) == 1 or chosen.dtype == float
+
+
+@pytest.mark.parametrize("update", [to.Optimizer.update, in_place])
+@pytest.mark.parametrize("optimizer", [to.Adam(), to.Muon()])
+def test_gradients_whose_strides_keep_changing_end_up_with_one_plan(optimizer, update, tried):
+    random = np.random.default_rng(0)
+    dense = random.normal(size=(3, 3))
+    choices = [dense, dense.T, dense[::-1], np.broadcast_to(dense[0], (3, 3)), None]
+    others = [np.ones((0, 2)), np.ones((3, 1))[::-1], np.ones(())]
+    params = [*(dense.copy(order) for order in "CFCFCF"), *copy.deepcopy(others)]
+    state = optimizer.init(params)
+    expected = copy.deepcopy((state, params))
+    for _ in range(2 * racks.CROWD):
+        grads = to.Grad([*(choices[n] for n in random.integers(len(choices), size=6)), *others])
+        expected = to.reference_update(optimizer, grads, *expected)
+        tried.clear()
+        state, params = update(optimizer, grads, state, params)
+        assert_close((state, params), expected)
+    assert len(tried) == 1
+    with pytest.raises(to.TreeError, match="never broadcast"):
+        update(optimizer, to.Grad(6 * [dense[0]] + others), state, params)
+    assert_close((state, params), expected)

@@ -53,10 +53,14 @@ class Source(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """What a leaf's gradient is like: its layout, or if it is sparse that of a dense one."""
+    """What a leaf's gradient is like: its layout, or if it is sparse that of a dense one.
+
+    If it is `repacked`, one with other strides is copied to that layout.
+    """
 
     layout: Layout
     sparse: bool
+    repacked: bool = False
 
 
 def leaves_of_gradient(grads: object, inventory: Inventory) -> list[Array]:
@@ -79,7 +83,8 @@ class Analysis:
         spreads: For those that are this process's part of a leaf, how the leaf is spread.
         formulas: Whether the clocks are on a device, so that the step computes its schedules.
         gradients: What the job expects of each leaf's gradient. For one that is None, that is what
-            `usual` has, so that the plan also serves the calls in which it is back.
+            `usual` has, so that the plan also serves the calls in which it is back. If the tree is
+            `crowded` with plans, it may be any strides.
         job: The job.
     """
 
@@ -91,6 +96,8 @@ class Analysis:
         state: object,
         params: object,
         usual: Mapping[int, Gradient] = MappingProxyType({}),
+        *,
+        crowded: bool = False,
     ) -> None:
         self._lenient, grads = isinstance(grads, Listed), as_tree(grads, params)
         grads, inputs = (
@@ -127,6 +134,8 @@ class Analysis:
         self._layouts = [NUMPY.describe(values)]
         tracer = Tracer(stack, template, inventory, mode=mode, formulas=self.formulas)
         self.gradients = {leaf: self._gradient(leaf, usual) for leaf in inventory.layouts}
+        if crowded and mode is not Mode.EVAL:
+            self._repack(usual)
         self.job = self._job(tracer)
         self._require_together()
 
@@ -222,6 +231,17 @@ class Analysis:
         layout = checks.gradient_layout(grad, param, self.inventory.flat.names[leaf])
         return Gradient(layout, isinstance(grad, RowsLeaf))
 
+    def _repack(self, usual: Mapping[int, Gradient]) -> None:
+        """Take gradients with any strides if those have changed again, as each mix needs a plan."""
+        pairs = [(usual.get(leaf, new), new) for leaf, new in self.gradients.items()]
+        if not any(old.repacked or old.layout.strides != new.layout.strides for old, new in pairs):
+            return
+        for leaf, (layout, sparse, _) in self.gradients.items():
+            is_whole = not (sparse or layout.spread or layout.library.is_number)
+            if is_whole and layout.raw and layout.size:
+                packed = layout.new(self.inventory.layouts[leaf].order)
+                self.gradients[leaf] = Gradient(packed, sparse=False, repacked=True)
+
     def _job(self, tracer: Tracer) -> Job:
         params = {
             leaf: self._add(
@@ -260,7 +280,7 @@ class Analysis:
 
     def _task(self, tracer: Tracer, leaf: int, param: int, places: dict[Buffer, Place]) -> Task:
         layout = self.inventory.layouts[leaf]
-        gradient, sparse = self.gradients[leaf]
+        gradient, sparse, _ = self.gradients[leaf]
         name = self.inventory.flat.names[leaf]
         dtypes, inputs = self._add_inputs(leaf)
         variant = tracer.variant(leaf, gradient.dtype, sparse=sparse, trees=dtypes)

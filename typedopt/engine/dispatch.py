@@ -85,7 +85,8 @@ class Engine:
         if rack is not guess and (result := _try(rack, mode, call)) is not None:
             return result, rack
         try:
-            analysis = Analysis(stack, mode, grads, state, params, rack.gradients)
+            crowded = len(rack[mode]) >= racks.CROWD
+            analysis = Analysis(stack, mode, grads, state, params, rack.gradients, crowded=crowded)
         except TreeError:
             if not (
                 transfer := transfers.needed(stack, mode, as_tree(grads, params), state, params)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
@@ -29,6 +30,8 @@ from typedopt.trees.access import UNSEEN, Script
 # Takes the gradient, state, parameters, `Stack` and run-time values. It returns None, having
 # changed nothing, if they are not what it was made for.
 type Plan = Callable[..., Any]
+
+_APART_FROM_STRIDES = operator.attrgetter("library", "shape", "dtype", "device", "raw", "spread")
 
 
 def used_values(job: Job) -> frozenset[object]:
@@ -176,12 +179,32 @@ def _input(script: Script, analysis: Analysis, name: str, source: Source, layout
         given, [name] = name, script.variables(1)
         script.check(f"{name} = {script.constant(check)}({given})")
         script.require(f"{name} is not None" + f" or {given} is None" * (layout.device == "cpu"))
+    elif source.tree is Tree.GRADIENT and analysis.gradients[source.position].repacked:
+        given, [name] = name, script.variables(1)
+        script.check(f"{name} = {script.constant(_repacker(layout))}({given})")
+        script.require(f"{name} is not False")
     elif library and library.is_number:
         script.require_type(name, type(value))
         return f"{script.constant(np.array)}({name}, {script.constant(layout.dtype)})"
     elif layout.raw and (is_not_raw := layout.library.doubt(layout)):
         script.require(f"not {script.constant(is_not_raw)}({name})")
     return name
+
+
+def _repacker(layout: Layout) -> Callable[[Array], Array]:
+    """Return what gives a gradient a packed layout, or False if more than its strides differ."""
+    library, wanted = layout.library, _APART_FROM_STRIDES(layout)
+    locate, allocate = library.locator(layout), library.allocator(layout)
+
+    def repack(grad: Array) -> Array:
+        if grad is None or locate(grad) is not None:
+            return grad
+        if not (found := describe(grad)) or _APART_FROM_STRIDES(found) != wanted:
+            return False
+        library.assign(copy := allocate(), grad)
+        return copy
+
+    return repack
 
 
 def _rows(layout: Layout, leaf: object) -> Rows | None:

@@ -18,6 +18,7 @@ from typedopt.engine.plan import Plan
 from typedopt.spec.state import Planned
 
 MAX_PLANS = 64  # On one rack, for each mode.
+CROWD = 8  # Trying so many in turn takes as long as copying the gradients would.
 _MOST_STRUCTURES = 8  # That one state holds racks for.
 _SPARE_RACKS = 64  # For each structure.
 

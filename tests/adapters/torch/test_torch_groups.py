@@ -42,6 +42,20 @@ def test_prodigy_has_one_estimate_for_all_groups():
         train(whole, TorchOptimizer(by_kind(whole, d_coef=2), stack), [0])
 
 
+def test_groups_that_take_turns_at_a_rate_of_zero_keep_their_state():
+    a, b = ones(1, 1)
+    optimizer = TorchOptimizer([{"params": a, "lr": 0.0}, {"params": b}], SGD)
+    optimizer.step()
+    assert a.item() == 1
+    state = optimizer.stack_state
+    for rates in [(0.5, 0.0), (0.0, 0.25), (0.0, 0.0)]:
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        optimizer.step()
+    assert (a.item(), b.item()) == (0.5, 0.65)
+    assert optimizer.stack_state is state
+
+
 def test_a_groups_decay_goes_to_the_layer_that_decays():
     a, b = ones(0, 0)
     groups = [{"params": a}, {"params": b, "weight_decay": 0.2, "lr": 0.5}]

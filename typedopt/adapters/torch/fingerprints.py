@@ -8,7 +8,6 @@ from typing import Any, cast
 import ml_dtypes
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from typedopt.adapters.torch import private, subclasses
 from typedopt.arrays import describe
@@ -18,7 +17,8 @@ ANY, LOST, ABSENT = 1, 2, 0
 
 _PRIME = 2**40 - 87
 _ORDER, _DTYPE, _ROUNDED = 40, 56, 63  # The bits at which the other parts start.
-_CHUNK, _ORDERED, _SAMPLE = 2**20, 2**12, 2**8
+_CHUNK, _CACHED, _ORDERED, _SAMPLE = 2**20, 2**16, 2**12, 2**8
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NARROWEST = {_ROUNDED: ml_dtypes.bfloat16, _ROUNDED + 32: np.float16}
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
@@ -36,33 +36,30 @@ def fingerprint(tensor: torch.Tensor) -> int:
     if local.is_meta or type(local) is not torch.Tensor:
         return ANY
     flat = local.resolve_conj().contiguous().view(-1)
-    words = flat.view(_INTEGERS[min(flat.itemsize, 4)]) if flat.numel() else flat.int()
+    words = flat.view(_INTEGERS[min(local.element_size(), 4)]) if flat.numel() else flat.int()
     total, order, rounded = _sum(words), 0, 0
-    if spread := cast("Any", describe(tensor)).spread:
+    if spread := type(tensor) not in _PLAIN and cast("Any", describe(tensor)).spread:
         if spread.shard:
-            spread.shard.reduce(total := torch.as_tensor(total), maximum=False)
+            spread.shard.reduce(total, maximum=False)
     else:
-        order = zlib.crc32(_on_host(words[:_ORDERED]).data) % 0xFFFF + 1
+        first = words[:_ORDERED].to("cpu", copy=True)  # `numpy` would pin the parameter's storage.
+        order = zlib.crc32(first.numpy().tobytes()) % 0xFFFF + 1
         rounded = _rounded(flat)
     dtype = zlib.crc32(str(tensor.dtype).encode()) % 127 + 1
     return rounded | dtype << _DTYPE | order << _ORDER | int(total) % _PRIME
 
 
-def _on_host(tensor: torch.Tensor) -> NDArray[Any]:
-    return np.from_dlpack(tensor.cpu())  # `numpy` would pin the parameter's storage.
-
-
-def _sum(words: torch.Tensor) -> torch.Tensor | int:
-    if words.is_cpu:  # torch would first widen them in memory, and take several times as long.
-        host = _on_host(words)
-        chunks = (host[start : start + _CHUNK] for start in range(0, len(host), _CHUNK))
-        return sum(int(np.add.reduce(chunk, dtype=np.int64)) % _PRIME for chunk in chunks)
-    return sum(chunk.sum() % _PRIME for chunk in torch.split(words, _CHUNK))
+def _sum(words: torch.Tensor) -> torch.Tensor:
+    """Add up some integers. torch widens them first, so a CPU takes what stays in its cache."""
+    chunk = _CACHED if words.is_cpu else _CHUNK
+    if words.numel() <= chunk:
+        return words.sum()
+    return (torch.stack([each.sum() for each in torch.split(words, chunk)]) % _PRIME).sum()
 
 
 def _rounded(flat: torch.Tensor) -> int:
     """Hash some elements in each 16-bit type. A change of dtype keeps one hash at least."""
-    sample = _on_host(flat[:: flat.numel() // _SAMPLE | 1].real.float())
+    sample = flat[:: flat.numel() // _SAMPLE | 1].real.to("cpu", torch.float32, copy=True).numpy()
     with np.errstate(all="ignore"):
         hashes = {at: zlib.crc32(sample.astype(each).tobytes()) for at, each in _NARROWEST.items()}
     return sum((each | 1) << at for at, each in hashes.items())

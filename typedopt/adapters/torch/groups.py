@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -128,10 +129,13 @@ class CheckedGroups:
         self._rows, self._members, self._first_rates = rows, members, first_rates
         self._known_scales = scales
         self._scales = [row.get(SCALE, 1.0) for row in rows]
+        stopped = _off_zero(tables, self.group_routes)
         self._rates = GpuRates(groups, self.group_routes, tables)
         for number in self._rates.held:
             del rows[number][RATE]  # Comparing it would wait for the GPU.
         self.stack = stack = GroupedStack(probed(routes.optimizer), tables, members, self._scales)
+        for number, setting in stopped:
+            stack.values[stack.entries[number][setting]] = 0
         self._rates.follow(groups, stack)
         if stack.scale_entries:
             self._scale_rates(groups)
@@ -263,6 +267,22 @@ class CheckedGroups:
                     written.append((entry, value))
         watch.row = tuple(kept)
         return True
+
+
+def _off_zero(tables: list[dict[int, float]], routes: list[Route]) -> list[tuple[int, int]]:
+    """Move each rate of zero by the least amount, and return its group and its setting.
+
+    A warmup starts there, and a group may be stopped for a while, so no plan may count on it.
+    """
+    stopped = [
+        (number, setting)
+        for number, (table, route) in enumerate(zip(tables, routes, strict=True))
+        for setting in route.tunable.get(RATE, ())
+        if table.get(setting) == 0
+    ]
+    for number, setting in stopped:
+        tables[number][setting] = math.ulp(0)
+    return stopped
 
 
 def _target(entry: int, field: Field) -> _Target:
