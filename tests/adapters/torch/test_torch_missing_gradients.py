@@ -97,3 +97,13 @@ def test_a_second_optimizer_for_like_parameters_has_its_own_start_and_checks():
     params[0].data = params[1].data.view(-1)[:3].view(3, 1)
     with pytest.raises(to.TreeError, match="share memory"):
         TorchOptimizer(params, to.Adagrad(initial_accumulator=2.0)).step()
+
+
+def test_each_state_dict_has_the_parameters_that_have_had_a_gradient():
+    params = [nn.Parameter(torch.ones(2)) for _ in range(3)]
+    optimizer = TorchOptimizer(params, to.Adam())
+    for number, counts in [(2, {2: 1}), (0, {0: 1, 2: 2}), (1, {0: 2, 1: 1, 2: 3})]:
+        params[number].grad = torch.ones(2)
+        optimizer.step()
+        state = optimizer.state_dict()["state"]
+        assert {key: entry["Adam/_count"] for key, entry in state.items()} == counts

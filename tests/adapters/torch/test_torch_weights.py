@@ -15,6 +15,7 @@ from torch_runs import assert_same, batch, mlp, one, push, through_a_file, train
 
 import typedopt as to
 from typedopt.adapters.torch import TorchOptimizer
+from typedopt.adapters.torch.fingerprints import fingerprint
 
 SGD = to.SGD(lr=0.1)
 AVERAGE, FREE = to.MovingAverage(SGD, 0.9), to.ScheduleFreeSGD(lr=0.1)
@@ -512,3 +513,9 @@ def test_an_interrupt_loses_nothing(work):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert hits
+
+
+@pytest.mark.parametrize("length", [0, 5, 200_001])
+def test_a_fingerprint_ends_in_the_sum_of_the_bits(length):
+    values = torch.randn(length, generator=torch.Generator().manual_seed(0))
+    assert fingerprint(values) % 2**40 == sum(values.view(torch.int32).tolist()) % (2**40 - 87)

@@ -87,6 +87,7 @@ class Shelf:
         self._views: list[torch.Tensor] = []
         self._homes: list[torch.Tensor] = []
         self._addresses: list[int] = []
+        self._ordered: list[Entry | None] = []
 
     @property
     def entries(self) -> collections.defaultdict[Any, Entry]:
@@ -101,6 +102,12 @@ class Shelf:
         if self._due:
             self.unpack(self._due, {})
         return self._shown
+
+    def in_order(self, params: Iterable[torch.Tensor]) -> list[Entry | None]:
+        """List the entries of the groups' parameters. Hashing those takes as long as a copy."""
+        if self.exposed or not self._ordered:
+            self._ordered = list(map(self.entries.get, params))
+        return self._ordered
 
     def deliver(self, stock: Stock) -> None:
         """Take a new state, to be shown when someone looks."""
@@ -185,7 +192,7 @@ class Shelf:
 
     def settle(self) -> None:
         """Take the entries as they are now for unedited."""
-        self._contents = self._contents_now() if self.exposed else []
+        self._contents, self._ordered = self._contents_now() if self.exposed else [], []
 
     def forget(self, params: Iterable[torch.Tensor]) -> None:
         """Take the state out of some parameters' entries, and out of every preview."""
@@ -195,7 +202,7 @@ class Shelf:
                 foreign = foreign_part(entry)
                 entry.clear()
                 entry |= foreign
-        self._shown, self._contents = {}, []
+        self._shown, self._contents, self._ordered = {}, [], []
         self._views, self._homes, self._addresses = [], [], []
 
     def prune(self) -> None:

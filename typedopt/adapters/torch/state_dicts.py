@@ -51,8 +51,8 @@ def saved(driver: Driver, groups: Sequence[Group]) -> dict[str, Any]:
     driver.refresh(groups, moving=False)
     entries, noted = driver.shelf.entries, notes.annotated(driver)
     params = itertools.chain.from_iterable(group[PARAMS] for group in groups)
-    listed = enumerate(map((entries | noted if noted else entries).get, params))
-    state: dict[object, object] = {number: entry.copy() for number, entry in listed if entry}
+    listed = map((entries | noted).get, params) if noted else driver.shelf.in_order(params)
+    state: dict[object, object] = {n: entry.copy() for n, entry in enumerate(listed) if entry}
     if driver.shelf.exposed:
         state |= {key: each for key, each in entries.items() if not isinstance(key, torch.Tensor)}
     driver.shelf.lent = True
