@@ -18,7 +18,6 @@ ANY, LOST, ABSENT = 1, 2, 0
 _PRIME = 2**40 - 87
 _ORDER, _DTYPE, _ROUNDED = 40, 56, 63  # The bits at which the other parts start.
 _CHUNK, _CACHED, _ORDERED, _SAMPLE = 2**20, 2**16, 2**12, 2**8
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NARROWEST = {_ROUNDED: ml_dtypes.bfloat16, _ROUNDED + 32: np.float16}
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
@@ -38,7 +37,7 @@ def fingerprint(tensor: torch.Tensor) -> int:
     flat = local.resolve_conj().contiguous().view(-1)
     words = flat.view(_INTEGERS[min(local.element_size(), 4)]) if flat.numel() else flat.int()
     total, order, rounded = _sum(words), 0, 0
-    if spread := type(tensor) not in _PLAIN and cast("Any", describe(tensor)).spread:
+    if spread := cast("Any", describe(tensor)).spread:
         if spread.shard:
             spread.shard.reduce(total, maximum=False)
     else:
