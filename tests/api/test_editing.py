@@ -101,7 +101,9 @@ def test_describe():
 
 def test_the_printed_kernels_are_those_that_run(monkeypatch):
     optimizer, loaded, load = to.ClipByValue(GROUPS, 1.0), [], loader.kernel
-    monkeypatch.setattr(loader, "kernel", lambda text, **_: loaded.append(text) or load(text))
+    monkeypatch.setattr(
+        loader, "kernel", lambda text, *a, **k: loaded.append(text) or load(text, *a, **k)
+    )
     train(optimizer, PARAMS, [None])
     printed = to.kernel_source(optimizer, PARAMS)
     assert len(ast.parse(printed).body) == len(set(loaded)) == 3

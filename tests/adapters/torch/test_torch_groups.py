@@ -66,7 +66,9 @@ def test_a_groups_decay_goes_to_the_layer_that_decays():
 @pytest.mark.parametrize("backend", ["kernels", "array"])
 def test_many_groups_share_one_kernel(monkeypatch, backend):
     sources, kernel = set(), loader.kernel
-    monkeypatch.setattr(loader, "kernel", lambda text, **_: sources.add(text) or kernel(text))
+    monkeypatch.setattr(
+        loader, "kernel", lambda text, *a, **k: sources.add(text) or kernel(text, *a, **k)
+    )
     params = ones(*[1] * 12)
     optimizer = TorchOptimizer([{"params": p, "lr": n / 16} for n, p in enumerate(params)], SGD)
     if backend == "array":
