@@ -122,7 +122,7 @@ class Contents(Mapping[str, NDArray[np.generic]]):
     """
 
     header: dict[str, Any]
-    _file: io.BufferedReader
+    _file: io.BufferedReader[io.FileIO]
     _pieces: Pieces
     _stored: dict[str, _Stored]
 
@@ -248,7 +248,7 @@ def _header(path: FilePath, metadata: Mapping[str, str]) -> dict[str, Any]:
     return header
 
 
-def _require_intact(file: io.BufferedReader, pieces: Pieces, size: int) -> None:
+def _require_intact(file: io.BufferedReader[io.FileIO], pieces: Pieces, size: int) -> None:
     try:
         checksum = pieces.checksum(size - _CHECKSUM_BYTES)
     except EOFError:
