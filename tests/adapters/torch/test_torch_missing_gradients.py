@@ -10,7 +10,7 @@ from torch import nn
 
 import typedopt as to
 from typedopt.adapters.torch import TorchOptimizer
-from typedopt.engine import dispatch
+from typedopt.engine import dispatch, racks
 
 
 def parameters(count=24, rows=3):
@@ -107,3 +107,24 @@ def test_each_state_dict_has_the_parameters_that_have_had_a_gradient():
         optimizer.step()
         state = optimizer.state_dict()["state"]
         assert {key: entry["Adam/_count"] for key, entry in state.items()} == counts
+
+
+def test_gradients_whose_layouts_keep_changing_step_as_torchs_do():
+    chance, values = random.Random(0), torch.Generator().manual_seed(0)
+    runs = [parameters(6), parameters(6)]
+    optimizers = [TorchOptimizer(runs[0], to.Adam(lr=0.1)), torch.optim.Adam(runs[1], lr=0.1)]
+    for _ in range(2 * racks.CROWD):
+        for ours, theirs in zip(*runs, strict=True):
+            dense = torch.randn(*ours.shape, 2, dtype=ours.dtype, generator=values)
+            choices = [
+                dense[..., 0],
+                dense[..., 0].clone(),
+                dense[:1, ..., 0].expand_as(ours),
+                None,
+            ]
+            ours.grad = theirs.grad = chance.choice(choices)
+        with mock.patch.object(dispatch, "Analysis", wraps=dispatch.Analysis) as analysis:
+            for optimizer in optimizers:
+                optimizer.step()
+    assert not analysis.called
+    torch.testing.assert_close(*runs)
