@@ -166,6 +166,20 @@ def test_a_plan_gives_the_bits_of_numpy(planning, name, shapes):
     assert planning() == walks
 
 
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_plan_gives_the_strides_of_numpy(planning, name):
+    operation, formula = OPERATIONS[name]
+    rows = np.random.default_rng(0).standard_normal((6, 5), "float32")
+    layouts = [rows, np.asfortranarray(rows), np.broadcast_to(rows[0], rows.shape)]
+    pairs = [(x, y) for x in layouts for y in layouts]
+    a, b = (to.Grad(list(each)) for each in zip(*pairs, strict=True))
+    for _ in range(2):
+        walks, result = planning(), operation(a, b)
+        assert [each.strides for each in result] == [formula(*pair).strides for pair in pairs]
+        assert bits(result) == bits([formula(*pair) for pair in pairs])
+    assert planning() == walks
+
+
 @pytest.mark.parametrize("size", [3, 50_000])
 def test_a_plan_declines_other_trees(planning, size):
     ones = np.ones(size, "float32")

@@ -1,6 +1,7 @@
 """Plans for arithmetic that is done again and again on like trees of NumPy arrays.
 
-A plan gives the very bits that the general walk does, so nothing shows when it takes over.
+A plan gives the very bits and strides that the general walk does, so nothing shows when it takes
+over.
 """
 
 from __future__ import annotations
@@ -54,11 +55,11 @@ class Shortcut:
         result = self._walk(number, left, right)
         self._spent += time.perf_counter() - start
         if self._spent >= self._due:
-            self._consider((left, right)[: self._formula.__code__.co_argcount - 1])
+            self._consider((left, right)[: self._formula.__code__.co_argcount - 1], result)
         return result
 
-    def _consider(self, operands: Sequence[object]) -> None:
-        flats = list(map(trees.flatten, operands))
+    def _consider(self, operands: Sequence[object], result: object) -> None:
+        flats = list(map(trees.flatten, operands if self._of_sum else [result, *operands]))
         self._due = _PRICE + _LEAF_PRICE * len(flats[0].leaves)
         if self._spent >= self._due:
             self._spent, self._due = 0.0, _PRICE
@@ -108,7 +109,7 @@ def _suits_numpy(leaves: Sequence[Layout]) -> bool:
 
 
 def _plain_leaves(flats: Sequence[trees.Flat]) -> dict[int, list[Layout]] | None:
-    """Describe each leaf's operands, if all leaves are plain, or else None in every tree."""
+    """Describe each leaf in all trees, if every leaf is plain, or else None in every tree."""
     if any(each.structure != flats[0].structure for each in flats):
         return None
     leaves = {}

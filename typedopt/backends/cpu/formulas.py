@@ -36,11 +36,14 @@ def are_plain(first: Array, *others: Array) -> bool:
 
 
 def mapping(formula: Formula, leaves: Sequence[Sequence[Layout]]) -> Sweep:
-    """Return what gives each leaf's values in a new array, bit for bit as NumPy would."""
-    results = [operands[0].new() for operands in leaves]
+    """Return what gives each leaf's values in a new array, bit for bit as NumPy would.
+
+    A leaf's first layout is its result's, and the others are its operands'.
+    """
+    results, operands = [each[0].new() for each in leaves], [each[1:] for each in leaves]
     allocators = list(map(NUMPY.allocator, results))
     keep_heap(sum(each.span[1] for each in results))
-    run = build(_job(formula, leaves, results, sums=False))
+    run = build(_job(formula, operands, results, sums=False))
 
     def sweep(number: float, arrays: tuple[Array, ...]) -> Sequence[Array] | None:
         new = [allocate() for allocate in allocators]
