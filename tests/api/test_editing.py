@@ -2,6 +2,7 @@
 
 import ast
 
+import attrs
 import numpy as np
 import pytest
 from stepping import arrays_in, train
@@ -18,6 +19,18 @@ PARAMS = {
     "ids": np.arange(2),
     "table": np.ones(4),
 }
+
+
+@attrs.frozen(kw_only=True)
+class Halved(to.SGD):
+    momentum: float = attrs.field(
+        init=False, default=attrs.Factory(lambda self: self.lr / 2, takes_self=True)
+    )
+
+
+def test_a_derived_field_follows_a_new_number():
+    _, param = train(to.replace(Halved(lr=0.1), lr=0.5), 0.0, [1.0, 1.0])
+    assert param == -0.5 - 0.5 * 1.25
 
 
 def test_a_rate_reaches_a_wrapped_optimizer():

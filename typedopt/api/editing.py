@@ -119,8 +119,9 @@ def replace(
 def _arguments(kind: type) -> dict[str, bool]:
     """List a layer's arguments, and whether kernels take a float for each just as it is given."""
     pairs = zip(attrs.fields(kind), fields_of(kind), strict=True)
+    derives = not all(a.init for a in attrs.fields(kind))  # Such a field may follow any argument.
     return {
-        a.name: bool(f.interval) and float in f.options and not a.converter
+        a.name: bool(f.interval) and float in f.options and not (a.converter or derives)
         for a, f in pairs
         if a.init
     }
