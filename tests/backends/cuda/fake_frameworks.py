@@ -67,10 +67,10 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, *_, **__):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
-    def __array_ufunc__(self, ufunc, method, *args):
+    def __array_ufunc__(self, ufunc, method, *args, out=()):
         is_stacked_product = ufunc is np.matmul and self.ndim > 2
         assert not (is_stacked_product and self.dtype == "bfloat16"), "CuPy takes it for integers"
-        return _on_device(getattr(ufunc, method))(*args)
+        return _on_device(getattr(ufunc, method))(*args, *out)
 
     def __len__(self):
         return len(self.host)
