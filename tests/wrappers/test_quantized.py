@@ -207,3 +207,19 @@ def test_a_run_goes_on_in_8_bits_and_back(dtype):
     np.testing.assert_allclose(back.m, state.m, rtol=0.07, atol=1e-3)
     if dtype == "bfloat16":
         np.testing.assert_allclose(back._residual, state._residual, atol=32767 / 127 / 2 + 1)
+
+
+def test_the_innermost_of_two_wrappers_decides():
+    params, grads = [noise(64), noise(5)], [noise(64, 1), noise(5, 1)]
+    inner = to.Quantized(ADAM, min_size=64)
+    both, alone = (
+        train(each, params, [grads], to.reference_update)[0]
+        for each in (to.Quantized(inner, min_size=0), inner)
+    )
+    assert bits(both.inner.inner.m.values()) == bits(alone.inner.m.values())
+
+
+@pytest.mark.parametrize("size", [-1, 1.5, None, "4096"])
+def test_min_size_is_a_count(size):
+    with pytest.raises(to.HyperparameterError, match="min_size must be an integer"):
+        to.Quantized(ADAM, min_size=size)

@@ -47,3 +47,18 @@ def test_a_run_can_drop_its_residuals(dtype):
     state, params = train(inner, ones, [ones] * 2)
     state = to.carry_over(inner, state, to.StochasticRounding(inner), params)
     assert (state.inner.momentum.tolist(), state._residual) == ([1.5] * 4, None)
+
+
+def test_its_seed_counts_around_another_wrapper_with_one(dtype):
+    ones, inner = np.ones(100, dtype), to.HalfPrecisionState(to.SGD(lr=2e-4))
+    first, second = (
+        train(to.StochasticRounding(inner, seed), ones, [ones] * 3, to.reference_update)[1]
+        for seed in (0, 1)
+    )
+    assert bits(first) != bits(second)
+
+
+def test_it_counts_on_either_side_of_a_graft(dtype):
+    lean, plain = to.StochasticRounding(to.SGD()), to.SGD()
+    for optimizer in (to.Graft(lean, plain), to.Graft(plain, lean)):
+        assert optimizer.init(np.ones(4, dtype))._residual is None

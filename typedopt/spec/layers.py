@@ -76,7 +76,7 @@ class NarrowsResidual(Protocol):
     """A layer that keeps less of what rounding drops from a 16-bit parameter."""
 
     def residual_bits(self, size: int) -> int:
-        """Return 16, 8 or 0, for a leaf of so many elements. The least on its route counts."""
+        """Return 16, 8 or 0, for a leaf of so many elements. Of several, the least counts."""
 
 
 def _within(values: Iterable[object], found: list[Layer]) -> list[Layer]:

@@ -106,6 +106,8 @@ def in_8_bits(state: State[P, O], min_size: int) -> State[P, O]:
         )
 
     def narrowed(slots: P) -> Blocks[P]:
+        if isinstance(slots, Blocks):  # A wrapper further in has decided.
+            return slots
         codes = map_slots(lambda slot: parts(slot)[0], slots)
         return Blocks(codes, map_slots(lambda slot: parts(slot)[1], slots))
 

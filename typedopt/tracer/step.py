@@ -334,7 +334,7 @@ class Step:
             present: Whether the leaf has a gradient, for one gathered over several calls.
             weight: The weight to give it.
             only: A condition on elements, outside which its slots and the parameter stay.
-            seed: A whole number, from which its narrow slots are rounded at random.
+            seed: A whole number, for rounding at random. Those of nested wrappers add up.
             decay: A weight decay for its `outer_decay`, and whether that scales with its rate.
         """
         call = self._call
@@ -353,7 +353,7 @@ class Step:
         if only is not None:
             call = attrs.evolve(call, mask=node.both(call.mask, condition(only)))
         if seed is not None:
-            call = attrs.evolve(call, seed=number(seed))
+            call = attrs.evolve(call, seed=node.apply("add", call.seed, number(seed)))
         if decay is not None:
             call = attrs.evolve(call, decays=(*call.decays, (number(decay[0]), decay[1])))
         state, param = run_rule(self._trace, inner, grad, state, param, call)

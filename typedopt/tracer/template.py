@@ -15,7 +15,7 @@ from typedopt.graph.node import Scope
 from typedopt.graph.storage import HALVES
 from typedopt.spec import slots
 from typedopt.spec.inventory import STATE_CURE, Inventory
-from typedopt.spec.layers import Layer, NarrowsResidual, inner_optimizers, path
+from typedopt.spec.layers import Layer, NarrowsResidual, inner_optimizers, layers, path
 from typedopt.spec.slots import Slot
 from typedopt.spec.stack import Stack
 from typedopt.spec.state import (
@@ -87,21 +87,20 @@ def template_of(optimizer: Layer, inventory: Inventory) -> Template:
             state = cast("Any", optimizer).init(inventory.placeholders())
     finally:
         on_placeholders.reset(token)
-    residuals = _residuals(optimizer, inventory, clock_of(state).counted)
-    state = with_fields(state, _residual=residuals)
+    state = with_fields(state, _residual=_residuals(optimizer, inventory, state))
     structure, names, leaves = trees.flatten(state, "state")
     leaves = [slot and attrs.evolve(slot, position=at) for at, slot in enumerate(leaves)]
     return Template(trees.unflatten(state, structure, leaves), trees.Flat(structure, names, leaves))
 
 
-def _residuals(optimizer: Layer, inventory: Inventory, trained: tuple[int, ...]) -> object:
-    dtypes = {}
-    for leaf in trained:
-        if (layout := inventory.layouts[leaf]).dtype in HALVES:
-            route = path(optimizer, inventory.flat.names[leaf])
-            asked = [e.residual_bits(layout.size) for e in route if isinstance(e, NarrowsResidual)]
-            if bits := min(asked, default=16):
-                dtypes[leaf] = f"int{bits}"
+def _residuals(optimizer: Layer, inventory: Inventory, state: AnyState) -> object:
+    layouts = inventory.layouts
+    bits = {leaf: 16 for leaf in clock_of(state).counted if layouts[leaf].dtype in HALVES}
+    for layer, own in zip(layers(optimizer), state_layers(state), strict=True):
+        if isinstance(layer, NarrowsResidual):
+            for leaf in bits.keys() & clock_of(own).counted:
+                bits[leaf] = min(bits[leaf], layer.residual_bits(layouts[leaf].size))
+    dtypes = {leaf: f"int{each}" for leaf, each in bits.items() if each}
 
     def residual(slot: Slot) -> Slot | None:
         return attrs.evolve(slot, dtype=dtypes[slot.leaf], fill=0) if slot.leaf in dtypes else None

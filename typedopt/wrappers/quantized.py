@@ -33,6 +33,12 @@ class Quantized(Optimizer, Generic[O]):
     min_size: int = attrs.field(default=4096, kw_only=True)
     seed: Annotated[int, rules.Interval(0, 2**32 - 1)] = attrs.field(default=0, kw_only=True)
 
+    def validate(self) -> None:
+        if type(self.min_size) is not int or self.min_size < 0:
+            raise rules.HyperparameterError(
+                f"Quantized.min_size must be an integer of at least 0, but is {self.min_size!r}"
+            )
+
     def residual_bits(self, size: int) -> int:
         return 8 if size >= self.min_size else 16
 
