@@ -128,6 +128,7 @@ def test_a_maximum_over_shards_keeps_a_nan(folder):
         ("fsdp1 axes", "flattens the parameters"),
         ("no_sync", "computed inside no_sync()"),
         ("zero patterns", "ZeroRedundancyOptimizer drops them"),
+        ("fsdp1 8 bits", "cannot save the scales"),
         ("fsdp1 norms", "flattens the parameters"),
         ("fsdp1 shapes", "flattens the parameters"),
         ("fsdp1 names", "flattens the parameters"),

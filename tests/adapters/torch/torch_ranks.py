@@ -286,6 +286,7 @@ def jobs(folder):
         "8 bits, cut": any_cut_in_8_bits,
         "full state": lambda: from_full_state(folder),
         "fsdp1": lambda: flattened(ELEMENTWISE, use_orig_params=True),
+        "fsdp1 8 bits": lambda: flattened(to.Quantized(to.Adam()), use_orig_params=True),
         "fsdp1 norms": lambda: flattened(to.LAMB(), use_orig_params=True),
         "fsdp1 shapes": lambda: flattened(to.Muon(), use_orig_params=True),
         "fsdp1 names": lambda: flattened(to.AdamW(exclude_from_weight_decay=["bias"])),

@@ -21,6 +21,7 @@ from typedopt.spec.layers import ExcludesFromDecay, layers
 from typedopt.spec.patterns import FEWER_THAN_TWO_AXES
 from typedopt.tracer.variants import dense_variants
 from typedopt.wrappers.accumulate import Accumulate
+from typedopt.wrappers.quantized import Quantized
 
 
 def _variants(checked: CheckedGroups, names: list[str]) -> set[Variant]:
@@ -45,6 +46,11 @@ def refuse_unseen_parts(checked: CheckedGroups, *, partial: bool) -> None:
     params = checked.params.values()
     if not any(map(private.is_flattened, params)):
         return
+    if any(isinstance(layer, Quantized) for layer in layers(checked.stack.optimizer)):
+        raise TreeError(
+            "FullyShardedDataParallel cannot save the scales of Quantized; shard with "
+            "fully_shard, or use HalfPrecisionState"
+        )
     needs_whole = any(
         variant.terms
         or variant.calls
