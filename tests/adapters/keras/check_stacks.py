@@ -107,6 +107,18 @@ def test_saved_weights_load_into_a_stack_with_one_more_wrapper(tmp_path):
     assert_close(point(other), average.eval_params(state, params))
 
 
+def test_a_saved_run_goes_on_in_8_bits_and_back():
+    variable, store = keras.Variable(np.zeros(64, "float32")), {}
+    plain, grads = to.SGD(lr=1.0, momentum=0.5), [keras.ops.ones(64)]
+    for stack in (plain, to.Quantized(plain, min_size=0), plain):
+        (optimizer := KerasOptimizer(stack)).build([variable])
+        if store:
+            optimizer.load_own_variables(store)
+        optimizer.apply(grads, [variable])
+        optimizer.save_own_variables(store := {})
+    assert set(numpy(variable)) == {-(1 + 1.5 + 1.75)}
+
+
 def test_bounds_are_those_of_the_stack_that_is_loaded_into():
     variable, store = keras.Variable(np.zeros(2, "float32")), {}
     old, new = (KerasOptimizer(to.ProjectToBox(to.SGD(lr=1.0), high=e)) for e in ([1, 2], [3, 4]))

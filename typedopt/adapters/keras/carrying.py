@@ -43,17 +43,19 @@ def carried(
     wanted = {key: _entries(key) for key in new.fields}
     every = [each for key, entries in wanted.items() for each in entries or [key]]
     sources = carried_keys(flat, every, drop=drop)
+    values: dict[str, Array] = {}
+    for key, entries in wanted.items():
+        if entries is None and key in sources:
+            values.update(recoded(flat, sources[key], key, new.fields[key].slot.dtype))
     continued = {key.partition("/")[0] for key in sources if "/_count/" in key}
     for key in every if whole_layers else ():
         layer, field, *_ = key.split("/")
-        if key not in sources and layer in continued and field not in NEW_IN_FORMAT_2:
+        is_given = key in sources or key in values  # Scales come of converting their slot.
+        if not is_given and layer in continued and field not in NEW_IN_FORMAT_2:
             raise CheckpointError(f"nothing was saved for {key!r}")
-    values = {}
     for key, entries in wanted.items():
         if entries is not None:
             values[key] = np.array([flat[sources[e]] if e in sources else 0 for e in entries])
-        elif key in sources:
-            values.update(recoded(flat, sources[key], key, new.fields[key].slot.dtype))
         elif key not in values:
             values[key] = new.initial(new.fields[key].slot)
     return values | (new.loads.carried(saved) if new.loads else {})
