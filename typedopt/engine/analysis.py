@@ -105,7 +105,8 @@ class Analysis:
         )
         if mode is not Mode.EVAL and not isinstance(grads, Grad):
             raise TypeError(
-                f"got a {type(grads).__name__} where the gradient belongs; wrap it as Grad(tree)"
+                f"got a {type(grads).__name__} where the gradient belongs; wrap it as Grad(tree), "
+                "or, if Flax or Optax made this call, give it as_optax(optimizer)"
             )
         self.stack, self.mode, state = stack, mode, require_state(state)
         self.inventory = inventory = survey(params)

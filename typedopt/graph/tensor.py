@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from typing import ClassVar, NoReturn, final
+from typing import TYPE_CHECKING, ClassVar, NoReturn, final
 
 import numpy as np
 
@@ -135,6 +135,14 @@ class Tensor:
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise RuleError("a traced value is not an array; use typedopt.ops in place of NumPy")
 
+    if not TYPE_CHECKING:  # A checker would take every attribute for granted.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(
+                f"a traced value has no {name!r}; use typedopt.ops in place of an array's methods, "
+                "and step.by_shape(function) for the leaf's shape"
+            )
+
 
 def number(value: object) -> Node:
     """Return the node for an operand of arithmetic."""
@@ -155,8 +163,9 @@ def operand(value: object) -> Node:
         return node.where(expression, node.ONE, node.ZERO) if expression.boolean else expression
     if isinstance(value, numbers.Real):
         return node.constant(float(value))
+    cure = "; unpack it, as in `(lr,) = step.values(self.lr)`" if isinstance(value, tuple) else ""
     raise RuleError(
-        f"a rule computes with traced values and real numbers, but got {type(value).__name__}"
+        f"a rule computes with traced values and real numbers, but got {type(value).__name__}{cure}"
     )
 
 

@@ -214,6 +214,12 @@ def test_mistakes_are_named():
         as_optax(optax.adam(0.1))
     with pytest.raises(to.TreeError, match="found 0"):
         state_of(optax.adam(0.1).init(PARAMS))
+    adam = to.Adam()
+    tx = as_optax(adam)
+    with pytest.raises(TypeError, match="the stack that as_optax was given"):
+        eval_params(tx, tx.init(PARAMS), PARAMS)
+    with pytest.raises(TypeError, match=r"give it as_optax\(optimizer\)"):
+        adam.update(PARAMS, adam.init(PARAMS), PARAMS)
 
 
 @pytest.mark.parametrize(("low", "high"), [(1e-8, 0.1), (-0.3, -1e-8)])

@@ -40,6 +40,11 @@ def eval_params(optimizer: Optimizer, opt_state: object, params: P) -> P:
         params: The parameters that are being trained. Those that `optax.masked` or
             `optax.partition` keeps from the stack come back as they are.
     """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "eval_params takes the stack that as_optax was given, but got a "
+            f"{type(optimizer).__name__}"
+        )
     state = state_of(opt_state)
     if not any(map(_is_masked, jax.tree.leaves(state, is_leaf=_is_masked))):
         return _point(optimizer, state, params)

@@ -180,7 +180,8 @@ class Backward:
         if passes > 1:
             _refuse(
                 f"has taken a step for each of the {passes} backward passes since the last step(); "
-                "to add up gradients, put Accumulate in the stack and call step() after each"
+                "to add up gradients, put Accumulate in the stack and call step() after each, or "
+                "under Trainer set gradient_accumulation_steps=1"
             )
         if passes and weight is not None:
             _refuse("has already taken this step, without its weight; scale the loss instead")
