@@ -56,7 +56,7 @@ from typedopt.optimizers.soap import SOAP, SOAPState
 from typedopt.optimizers.sophia import Sophia, SophiaState
 from typedopt.spec.grad import Grad
 from typedopt.spec.hyper import Hyper
-from typedopt.spec.narrowing import Blocks
+from typedopt.spec.narrowing import Blocks, dequantized
 from typedopt.spec.patterns import FEWER_THAN_TWO_AXES
 from typedopt.spec.sparse import SparseRows
 from typedopt.spec.state import State, TrainState
@@ -229,6 +229,7 @@ __all__ = [
     "UpdateNormState",
     "add_scaled",
     "carry_over",
+    "dequantized",
     "describe",
     "dot",
     "find",

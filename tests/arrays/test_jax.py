@@ -294,6 +294,8 @@ def test_moments_in_8_bits_have_the_kernels_bytes():
     found = run(jax.jit(opt.update), opt, on_jax(grads[0]), map(on_jax, grads))
     expected = run(opt.update, opt, grads[0], grads)
     jax.tree.map(np.testing.assert_array_equal, found, expected)
+    moments = [each[0].inner.momentum for each in (found, expected)]
+    assert_close(jax.jit(to.dequantized)(moments[0]), to.dequantized(moments[1]), 0)
 
 
 def test_complex_leaves_are_pairs_of_reals():

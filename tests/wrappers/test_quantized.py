@@ -58,7 +58,7 @@ def test_the_bytes_of_a_state(shape, dtype, most):
 def test_small_leaves_keep_full_precision(dtype):
     params, *grads = (noise(4095, seed, dtype) for seed in range(4))
     found, plain = (train(each, params, grads) for each in (to.Quantized(ADAM), ADAM))
-    assert bits([found[0].inner.m.values(), found[1]]) == bits([plain[0].m, plain[1]])
+    assert bits([to.dequantized(found[0].inner.m), found[1]]) == bits([plain[0].m, plain[1]])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
@@ -86,7 +86,7 @@ def test_neither_memory_order_nor_threads_change_a_bit(shape, update):
 
 def test_a_slowly_changing_moment_keeps_moving():
     grads = [np.full(512, 30, "float32")] + [np.zeros(512, "float32")] * 1000
-    v = train(QUANTIZED, grads[1], grads, in_place)[0].inner.v.values()
+    v = to.dequantized(train(QUANTIZED, grads[1], grads, in_place)[0].inner.v)
     assert v.mean() == pytest.approx(0.9 * 0.999**1000, rel=0.04)
     assert v.max() < 0.9
 
@@ -97,18 +97,18 @@ def test_rounding_has_no_bias_over_time():
     state, total = optimizer.init(grad), np.zeros(32)
     for _ in range(3000):
         optimizer.update_inplace(to.Grad(grad), state, np.zeros_like(grad))
-        total += state.inner.momentum.values()
+        total += to.dequantized(state.inner.momentum)
     np.testing.assert_allclose(total / 3000, grad, rtol=0.015)
 
 
 def test_a_second_moment_is_never_zero_under_a_first():
     grad = np.float32(10.0 ** np.linspace(-15, 15, 32)) * np.sign(noise(32))
     state, params = train(QUANTIZED, np.zeros_like(grad), [grad] + [0 * grad] * 50)
-    assert (state.inner.v.values() > 0).all()
+    assert (to.dequantized(state.inner.v) > 0).all()
     assert abs(params).max() < 1.3 * abs(train(ADAM, 0 * grad, [grad] + [0 * grad] * 50)[1]).max()
 
 
-@pytest.mark.parametrize("outlier", [1e3, 1e8, np.inf, np.nan])
+@pytest.mark.parametrize("outlier", [1e3, 1e8, 1e21, 1e35, np.inf, np.nan])
 def test_an_outlier_leaves_its_neighbours_learning(outlier):
     grads = [1 + 0.5 * noise((64, 32), seed) for seed in range(200)]
     grads[20][:, 7] = outlier
@@ -116,13 +116,15 @@ def test_an_outlier_leaves_its_neighbours_learning(outlier):
     ratios = np.delete(found / plain, 7, axis=1)
     assert ratios.mean() == pytest.approx(1, abs=0.05)
     assert 0.5 < ratios.min() < ratios.max() < 2
-    assert np.isnan(found[:, 7]).all() != np.isfinite(outlier)
+    assert np.isnan(found[:, 7]).all() != (outlier < 1e20)
 
 
 def test_a_moment_that_is_not_finite_stays_so():
     grad = np.float32([np.nan, -np.inf, 2, -3])
     state, _ = train(QUANTIZED, np.zeros(4, "float32"), [grad, np.zeros(4, "float32")])
-    np.testing.assert_allclose(state.inner.m.values(), [np.nan, np.nan, 0.18, -0.27], rtol=0.25)
+    np.testing.assert_allclose(
+        to.dequantized(state.inner.m), [np.nan, np.nan, 0.18, -0.27], rtol=0.25
+    )
 
 
 def test_rare_rows_move_as_in_float32():
@@ -202,7 +204,7 @@ def test_a_run_goes_on_in_8_bits_and_back(dtype):
     small = to.carry_over(ADAM, state, QUANTIZED, params)
     back = to.carry_over(QUANTIZED, small, ADAM, params)
     assert small.step == back.step == 4
-    np.testing.assert_array_equal(back.v, small.inner.v.values())
+    np.testing.assert_array_equal(back.v, to.dequantized(small.inner.v))
     np.testing.assert_allclose(back.v, state.v, rtol=0.07)
     np.testing.assert_allclose(back.m, state.m, rtol=0.07, atol=1e-3)
     if dtype == "bfloat16":
@@ -216,7 +218,7 @@ def test_the_innermost_of_two_wrappers_decides():
         train(each, params, [grads], to.reference_update)[0]
         for each in (to.Quantized(inner, min_size=0), inner)
     )
-    assert bits(both.inner.inner.m.values()) == bits(alone.inner.m.values())
+    assert bits(to.dequantized(both.inner.inner.m)) == bits(to.dequantized(alone.inner.m))
 
 
 @pytest.mark.parametrize("size", [-1, 1.5, None, "4096"])

@@ -31,6 +31,10 @@ class Codec:
     like: Array
     shape: tuple[int, ...]
 
+    def taint(self, *values: Array) -> Array:
+        """Return the first of some slots' values, with NaN where another's is not finite."""
+        return self._values(blocks.tainted(self, *map(self._bits, values)))
+
     def block_scale(self, values: Array) -> Array:
         """Return the scales for values that bfloat16 can hold."""
         scales = blocks.scale_of(self, self._bits(values))
@@ -44,6 +48,9 @@ class Codec:
     def decode(self, codes: Array, scales: Array) -> Array:
         """Return float32 values."""
         bits = blocks.decoded(self, self._split(self._integers(codes)), self._column(scales))
+        return self._values(bits)
+
+    def _values(self, bits: Array) -> Array:
         return self._joined(self.library.viewed(bits * 2**16, "float32"))
 
     def _integers(self, value: Array) -> Array:

@@ -29,7 +29,7 @@ from typedopt.tracer.template import Template, template_of
 
 # A store of format 1 lacks these fields, and they then have their initial values.
 NEW_IN_FORMAT_2 = frozenset({"_share", "moved_at"})
-SCALES = "_scales"  # It ends the name of the field for the scales of a slot in 8 bits.
+SCALES = "_block_scales"  # It ends the name of the field for the scales of a slot in 8 bits.
 
 
 class Stored(NamedTuple):
@@ -37,6 +37,11 @@ class Stored(NamedTuple):
 
     slot: Slot
     entry: int | None = None
+
+
+def stored_field(field: str, slot: Slot) -> str:
+    """Return the name under which one of a field's slots is stored."""
+    return field + SCALES if slot.per_block else field
 
 
 def require_distinct_names(inventory: Inventory) -> None:
@@ -98,7 +103,7 @@ def stored_keys(optimizer: Layer, template: Template, inventory: Inventory) -> d
         elsewhere = {"_clock", "_shares", *split(state)[1]}
         for field in (f.name for f in attrs.fields(type(state)) if f.name not in elsewhere):
             for slot in filter(None, trees.flatten(getattr(state, field)).leaves):
-                key = f"{layer}/{field}{SCALES * slot.per_block}"
+                key = f"{layer}/{stored_field(field, slot)}"
                 key += "" if slot.leaf is None else f"/{names[slot.leaf]}"
                 if found.setdefault(key, Stored(slot)).slot is not slot:
                     raise TreeError(f"{type(state).__name__}.{field} must hold one slot per leaf")

@@ -12,7 +12,8 @@ So the error is relative to the value itself, and an outlier of 10**8 only coars
 
 The second kind spends a bit on the sign. A block's byte, its *scale*, holds its top and its kind,
 so no rule has to say which of its slots are squares. What is not finite has a byte of its own,
-counts for nothing in the scale, and reads as NaN.
+counts for nothing in the scale, and reads as NaN. So do that element's other slots: a huge first
+moment would otherwise set its block's scale, while the second, which has overflowed, did not.
 
 The functions on integers are the format. Every back end runs them, on integers of its own.
 """
@@ -20,6 +21,7 @@ The functions on integers are the format. Every back end runs them, on integers 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from typedopt.graph import node
@@ -29,7 +31,7 @@ from typedopt.graph.variant import Buffer
 LENGTH = 32
 DTYPE = "uint8"
 # The operations of the graph. `SCALE` has one value for each block.
-SCALE, ENCODE, DECODE = OPERATIONS = ("block_scale", "encode", "decode")
+TAINT, SCALE, ENCODE, DECODE = OPERATIONS = ("taint", "block_scale", "encode", "decode")
 
 # In units of bfloat16's last place, of which a binade has 128.
 _COARSE, _FINE = 64, 16  # The distance between two ranks.
@@ -75,6 +77,13 @@ class Functions(Protocol[N]):
         """Return 1 for each block in which a condition holds somewhere, and 0 for the others."""
 
 
+def tainted(xp: Functions[N], bits: N, *others: N) -> N:
+    """Return bfloat16 values, with NaN wherever another slot's is not finite."""
+    for each in others:
+        bits = xp.where((each & _MAGNITUDE) > _HIGHEST_TOP, _NAN, bits)
+    return bits
+
+
 def scale_of(xp: Functions[N], bits: N) -> N:
     """Return the byte of each block of bfloat16 values, given as signed integers."""
     bits = xp.where((bits & _MAGNITUDE) > _HIGHEST_TOP, 0, bits)
@@ -91,18 +100,20 @@ def encoded(xp: Functions[N], bits: N, scale: N, noise: N) -> N:
     """Return the bytes for values. The low six bits of the noise round them up or down."""
     size, ratio = bits & _MAGNITUDE, _COARSE // _FINE
     height = xp.maximum(size - _bottom(scale), 0)
-    stretched = xp.maximum(height, height * ratio - _KNEE * (ratio - 1))
+    stretched = xp.maximum(height, height * ratio - _KNEE * (ratio - 1))  # Ranks are even in it.
     rank = (stretched + (noise & (_COARSE - 1))) // _COARSE
-    rank = xp.maximum(rank, xp.minimum(size, (scale + 1) & 1))
+    lowest = (scale + 1) & 1  # For what is not zero: 1, or 0 in a block that has signs.
+    rank = xp.maximum(rank, xp.minimum(size, lowest))
     return xp.where(size > _HIGHEST_TOP, _NOT_FINITE, xp.where(bits < 0, rank + _SIGN, rank))
 
 
 def decoded(xp: Functions[N], codes: N, scale: N) -> N:
     """Return the bfloat16 bits that bytes stand for."""
     rank = codes & ((scale & 1) * -_SIGN + 255)
+    sign = (codes - rank) * 256  # Moved up to bfloat16's.
     height = xp.minimum(rank * _COARSE, rank * _FINE + (_KNEE - _KNEE * _FINE // _COARSE))
     size = xp.where(rank < 1, 0, height + _bottom(scale))
-    return xp.where(codes > _NOT_FINITE - 1, _NAN, size + (codes - rank) * 256)
+    return xp.where(codes > _NOT_FINITE - 1, _NAN, size + sign)
 
 
 def shape_of_scales(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -117,7 +128,8 @@ def read(codes: Buffer, scales: Buffer) -> Node:
     return node.make(DECODE, Scope.ELEMENT, codes.read(), scales.read())
 
 
-def written(value: Node, noise: Node) -> tuple[Node, Node]:
-    """Return the codes and the scales for a value that is already rounded to bfloat16."""
+def written(value: Node, others: Sequence[Node], noise: Node) -> tuple[Node, Node]:
+    """Return the codes and the scales for a slot's value. It and the others are in bfloat16."""
+    value = node.make(TAINT, Scope.ELEMENT, value, *others) if others else value
     scale = node.make(SCALE, Scope.ELEMENT, value)
     return node.make(ENCODE, Scope.ELEMENT, value, scale, noise), scale

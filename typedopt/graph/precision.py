@@ -7,6 +7,7 @@ residual is rounded at random, so that its errors cancel.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator, Mapping
 
 import attrs
 import numpy as np
@@ -148,20 +149,24 @@ def slot_value(slot: Buffer, scales: Buffer | None) -> Node:
 
 
 def slot_stores(
-    value: Node, slot: Buffer, scales: Buffer | None, noise: Node
-) -> dict[Buffer, Node]:
-    """Return what to store of a slot's new value."""
-    if slot.dtype not in NARROW:
-        return {slot: value}
-    old = slot_value(slot, scales)
-    half = _dithered(node.if_changed(value, old), "bfloat16", noise)
-    new = (
-        dict(zip((slot, scales), blocks.written(half, noise), strict=True))
-        if scales
-        else {slot: half}
-    )
-    changes = node.changes(value, old)
-    return {buffer: node.where(changes, each, buffer.read()) for buffer, each in new.items()}
+    values: Mapping[Buffer, Node], scales: Mapping[Buffer, Buffer], noise: Node
+) -> Iterator[tuple[Buffer, Node]]:
+    """Yield what to store of the new values of a layer's slots, some of which have scales."""
+    halves, changes = {}, {}
+    for slot, value in values.items():
+        if slot.dtype in NARROW:
+            old = slot_value(slot, scales.get(slot))
+            halves[slot] = _dithered(node.if_changed(value, old), "bfloat16", noise)
+            changes[slot] = node.changes(value, old)
+        else:
+            yield slot, value
+    for slot, half in halves.items():
+        new = {slot: half}
+        if slot in scales:
+            alike = [e for e in halves if e in scales and e != slot and changes[e] is changes[slot]]
+            new[slot], new[scales[slot]] = blocks.written(half, [halves[e] for e in alike], noise)
+        for buffer, each in new.items():
+            yield buffer, node.where(changes[slot], each, buffer.read())
 
 
 def without_denormals(variant: Variant) -> Variant:

@@ -43,6 +43,7 @@ def _in_unlisted_rows(each: Node, args: list[Node]) -> Node:
     if each.op == precision.DITHER or each.op in precision.ROUNDINGS:
         is_exact = args[0].op == "read" and buffer_of(args[0]).dtype == "bfloat16"
         return args[0] if is_exact or args[0].op == blocks.DECODE else each
-    if each.op in (blocks.ENCODE, blocks.SCALE) and args[0].op == blocks.DECODE:
-        return args[0].args[each.op == blocks.SCALE]
+    if each.op in (blocks.TAINT, blocks.ENCODE, blocks.SCALE) and args[0].op == blocks.DECODE:
+        codes, scales = args[0].args
+        return {blocks.TAINT: args[0], blocks.ENCODE: codes, blocks.SCALE: scales}[each.op]
     return each if each.op in node.LEAF_REDUCTIONS else node.simplified(each, args)

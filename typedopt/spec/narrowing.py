@@ -11,8 +11,8 @@ import attrs
 import numpy as np
 
 from typedopt import trees
-from typedopt.arrays import Array, Library, library_of
-from typedopt.arrays.blocks import from_blocks, to_blocks
+from typedopt.arrays import Array, Layout, describe
+from typedopt.arrays.blocks import Codec, to_blocks
 from typedopt.graph import blocks
 from typedopt.graph.node import Scope
 from typedopt.spec.slots import Slot, map_slots
@@ -24,7 +24,7 @@ P = TypeVar("P")
 @final
 @attrs.frozen(eq=False)
 class Blocks(trees.Record, Generic[P]):
-    """What a state has in the place of a moment that is stored in 8 bits.
+    """What a state has in the place of a moment that is stored in 8 bits. See `dequantized`.
 
     Attributes:
         codes: A byte for each element, or the plain values of a leaf that has no blocks.
@@ -34,18 +34,27 @@ class Blocks(trees.Record, Generic[P]):
     codes: P
     scales: P
 
-    def values(self) -> P:
-        """Return the moment itself, with new float32 arrays for the leaves that are in blocks."""
 
-        def decoded(codes: Array, scales: Array) -> Array:
-            if scales is None:
-                return codes
-            library = cast("Library", library_of(codes))
-            return library.from_numpy(from_blocks(*map(library.to_numpy, (codes, scales))), codes)
+def _decoded(codes: Array, scales: Array) -> Array:
+    if scales is None:
+        return codes
+    layout = cast("Layout", describe(codes))
+    if spread := layout.spread:
+        parts = spread.unwrap(codes), spread.of_shape(tuple(scales.shape)).unwrap(scales)
+        return spread.wrap(_decoded(*parts), codes)
+    return Codec(layout.library, codes, layout.shape).decode(codes, scales)
 
-        structure, _, leaves = trees.flatten(self.codes)
-        pairs = map(decoded, leaves, trees.flatten(self.scales).leaves)
-        return trees.unflatten(self.codes, structure, pairs)
+
+def dequantized(moment: P) -> P:
+    """Return a moment of a state as a tree of floats, whether or not `Quantized` has packed it.
+
+    Type checkers see a packed moment as a tree too, so read it only through this function.
+    """
+    if not isinstance(moment, Blocks):
+        return moment
+    structure, _, codes = trees.flatten(moment.codes)
+    values = map(_decoded, codes, trees.flatten(moment.scales).leaves)
+    return cast("P", trees.unflatten(moment.codes, structure, values))
 
 
 def in_full_precision(slots: P) -> P:

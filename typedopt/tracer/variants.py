@@ -142,13 +142,11 @@ class _Layer:
         yield self.applied, number(Tensor(clock.applied))
         if leaf in self.of_leaf:
             yield self.count, clock.count
-        noise = self.noise(clock)
-        for field, buffer in self.slots(leaf).items():
-            value = getattr(state, field).node
-            if buffer in self.followers:
-                value, share = self._follower(buffer, value, clock, found, left)
-                yield self.share, share
-            yield from precision.slot_stores(value, buffer, self.scales.get(buffer), noise).items()
+        values = {buffer: getattr(state, field).node for field, buffer in self.slots(leaf).items()}
+        for buffer in filter(self.followers.__contains__, values):
+            values[buffer], share = self._follower(buffer, values[buffer], clock, found, left)
+            yield self.share, share
+        yield from precision.slot_stores(values, self.scales, self.noise(clock))
 
     def noise(self, clock: Clock) -> Node:
         """Return that with which the layer's results are rounded."""

@@ -86,7 +86,10 @@ def test_moments_in_8_bits_move_between_world_sizes(folder):
 
 
 def test_shards_that_would_cut_blocks_keep_bfloat16(folder):
-    assert gloo.outcomes(folder, "8 bits, cut") == [([True, True, False, False], [[-4]] * 4)] * 2
+    assert (
+        gloo.outcomes(folder, "8 bits, cut")
+        == [([True, True, False, False], [[-4]] * 4 + [[3]] * 4)] * 2
+    )
 
 
 def test_asking_for_a_fresh_state_dict_takes_no_step():

@@ -121,7 +121,7 @@ def test_codes_without_their_scales_are_refused():
     model = mlp(torch.float32)
     train(model, optimizer := TorchOptimizer(model, IN_8_BITS(to.AdamW())), range(2))
     saved = optimizer.state_dict()
-    del saved["state"][0]["Quantized.AdamW/v_scales"]
+    del saved["state"][0]["Quantized.AdamW/v_block_scales"]
     for stack in (to.AdamW(), IN_8_BITS(to.AdamW())):
         with pytest.raises(to.CheckpointError, match="not its scales"):
             TorchOptimizer(model, stack).load_state_dict(saved)

@@ -200,7 +200,8 @@ def any_cut_in_8_bits():
     for _ in range(2):
         state, params = stack.update(to.Grad([p * 0 + 2 for p in params]), state, params)
     kinds = [each is not None for each in state.inner.momentum.scales]
-    return kinds, [each.full_tensor().unique().tolist() for each in params]
+    found = [*params, *to.dequantized(state.inner.momentum)]
+    return kinds, [each.full_tensor().unique().tolist() for each in found]
 
 
 def from_full_state(folder):

@@ -240,11 +240,12 @@ def test_broadcast_and_aliased_gradients(gpu):
     ids=lambda each: each if isinstance(each, str) else name_of(each),
 )
 def test_sparse_rows(gpu, optimizer, dtype, update):
-    params = random([(50, 7), (3,)], 0, dtype)
+    width = 32 if isinstance(optimizer, to.Quantized) else 7
+    params = random([(50, width), (3,)], 0, dtype)
     expected = optimizer.init(params), params
     got = optimizer.init(gpu.put(params)), gpu.put(params)
     for seed, rows in enumerate([[49, 3, 0, 3, 3], [], list(range(45, 5, -1)), [3]]):
-        wide, dense = random([(len(rows), 14), (3,)], seed + 1, dtype)
+        wide, dense = random([(len(rows), 2 * width), (3,)], seed + 1, dtype)
         grads = [to.SparseRows(rows, wide[:, ::2]), dense]
         expected = optimizer.update(to.Grad(grads), *expected)
         grads = [to.SparseRows(rows, gpu.put(wide)[:, ::2]), gpu.put(dense)]

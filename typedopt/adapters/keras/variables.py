@@ -17,7 +17,7 @@ from typedopt.api.optimizer import Optimizer
 from typedopt.arrays import Array, Layout, describe
 from typedopt.arrays.symbolic import is_symbolic
 from typedopt.backends import interrupts
-from typedopt.checkpoint.keys import NEW_IN_FORMAT_2, SCALES, layer_keys
+from typedopt.checkpoint.keys import NEW_IN_FORMAT_2, layer_keys, stored_field
 from typedopt.spec.conventions import roles_by_convention
 from typedopt.spec.inventory import survey
 from typedopt.spec.layers import inner_optimizers, layers
@@ -69,7 +69,7 @@ def _in_file_order(template: AnyState) -> list[Field]:
         fields["_share"] = shares_of(layer)
         for name in sorted(fields):
             slots = filter(None, trees.flatten(fields[name]).leaves)
-            found += [Field(number, name + SCALES * slot.per_block, slot) for slot in slots]
+            found += [Field(number, stored_field(name, slot), slot) for slot in slots]
     return sorted(found, key=lambda each: each.name in NEW_IN_FORMAT_2)
 
 

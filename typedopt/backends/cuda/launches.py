@@ -240,7 +240,7 @@ class _Sweep(_Branch):
     ) -> str:
         address, size = self.cell(cells[buffer]), _itemsize(buffer)
         # The rare loop reads its cells each time, since its registers would limit the other too.
-        index, guard = self.position()
+        index, guard = self.accessed()
         index = f"divide({index}, {blocks.LENGTH})" if buffer.per_block else index
         offset = f"locate({self.cell(self.cells + cells[buffer])}, {index}, {size})"
         test = "True" if needed is sweep.needed else self.assign("needed", self.scalar(needed))
@@ -250,7 +250,7 @@ class _Sweep(_Branch):
             f"{verb}_{source.storage_of(buffer)}_x{self.lanes}({address}, {offset}, {test}{guard}"
         )
 
-    def position(self) -> tuple[str, str]:
+    def accessed(self) -> tuple[str, str]:
         """Return the index that is accessed, and what to add to the condition for that."""
         return "i", ""
 
@@ -337,9 +337,9 @@ class _BlockSweep(_Sweep):
 
     next_element = str(WARP)
 
-    def position(self) -> tuple[str, str]:
+    def accessed(self) -> tuple[str, str]:
         is_whole = self.lanes == LANES
-        return super().position() if is_whole else ("lesser(i, stop - 1)", " & (i < stop)")
+        return super().accessed() if is_whole else ("lesser(i, stop - 1)", " & (i < stop)")
 
     def has_room(self, depth: int) -> str:
         if self.lanes == LANES:

@@ -82,6 +82,10 @@ class Codec:
     reduce: Callable[[Ir, Ir], Ir]
     within: Callable[..., Ir]
 
+    def taint(self, *values: Ir) -> Ir:
+        """Emit `blocks.TAINT`."""
+        return self._values(blocks.tainted(self, *map(self._bits, values)), values[0])
+
     def block_scale(self, values: Ir, index: Ir, stop: Ir) -> Ir:
         """Emit `blocks.SCALE`, for values that start at an index and count only before `stop`."""
         bits = self._bits(values).value
@@ -96,9 +100,13 @@ class Codec:
 
     def decode(self, codes: Ir, scale: Ir) -> Ir:
         """Emit `blocks.DECODE`."""
-        bits = blocks.decoded(self, self._whole(codes), self._first(scale)).value
-        values = halves.from_bfloat16(self.builder, self.builder.trunc(bits, _like(bits, _SHORT)))
-        return converted(self.builder, values, codes.type.element)
+        return self._values(blocks.decoded(self, self._whole(codes), self._first(scale)), codes)
+
+    def _values(self, bits: _Words, like: Ir) -> Ir:
+        shorts = self.builder.trunc(bits.value, _like(like, _SHORT))
+        return converted(
+            self.builder, halves.from_bfloat16(self.builder, shorts), like.type.element
+        )
 
     def _bits(self, values: Ir) -> _Words:
         bits = halves.to_bfloat16(self.builder, converted(self.builder, values, _SINGLE))
