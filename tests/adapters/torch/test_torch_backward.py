@@ -1,5 +1,6 @@
 """Stepping during the backward pass gives the ordinary loop's bits."""
 
+import functools
 import gc
 import weakref
 
@@ -133,6 +134,27 @@ def test_a_grad_scaler_is_refused_before_anything_changes():
     with pytest.raises(to.TreeError, match="GradScaler"):
         scaler.scale(model.loss(0)).backward()
     assert_same(model, Network())
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        functools.partial(torch.nn.utils.clip_grad_norm_, max_norm=1.0),
+        lambda params: torch.nn.utils.clip_grad_value_(params, clip_value=1.0),
+    ],
+)
+def test_clipping_in_the_loop_is_refused(clip):
+    (model, optimizer), other = start(), Network()
+    with optimizer.step_in_backward():
+        for each in (model, other):
+            each.loss(0).backward()
+        clip(other.parameters())
+        assert max(p.grad.abs().max() for p in other.parameters() if p.grad is not None) <= 1
+        torch.nn.utils.clip_grad_norm_(model.parameters(), torch.inf)  # As Trainer logs the norm.
+        with pytest.raises(to.TreeError, match="max_grad_norm=0"):
+            clip(model.parameters())
+    model.loss(1).backward()
+    clip(model.parameters())
 
 
 def test_adding_up_gradients_by_hand_is_refused():

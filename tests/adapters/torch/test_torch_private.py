@@ -39,6 +39,7 @@ OWNERS = {
     "require_forward_param_sync": DDP,
     "_comm_hooks": DDP,
     "_join_config": DDP,
+    "_clip_grads_with_norm_": torch.nn.utils.clip_grad,
     "_scale": "torch.amp.grad_scaler",
     "_execution_engine": torch.autograd.Variable,
     "queue_callback": torch.autograd.Variable._execution_engine,

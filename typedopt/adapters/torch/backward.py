@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from typedopt.adapters.torch import private, sharding, subclasses
+from typedopt.adapters.torch import clipping, private, sharding, subclasses
 from typedopt.adapters.torch.driver import Driver
 from typedopt.adapters.torch.entries import Assembled
 from typedopt.adapters.torch.groups import CheckedGroups
@@ -72,6 +72,7 @@ class Backward:
         self._is_first = True
         self.remove = weakref.finalize(self, _remove, self._hooks)
         self._hook(checked)
+        clipping.watch(self)
 
     def _hook(self, checked: CheckedGroups) -> None:
         hook = functools.partial(_call, weakref.ref(self))
@@ -164,6 +165,14 @@ class Backward:
                 self._pieces |= self._calls
             if self._driver.weights.sentry:
                 self._driver.weights.sentry.after_step()
+
+    def before_clipping(self, params: Sequence[torch.Tensor]) -> None:
+        """Refuse to have gradients clipped that are gone."""
+        if self.passes and self.remove.alive and any(param in self._hooks for param in params):
+            _refuse(
+                "has already applied the gradients that this call would clip; put ClipByNorm or "
+                "ClipByValue in the stack instead, and under Trainer set max_grad_norm=0"
+            )
 
     def close(self) -> None:
         """End the step of a pass that has failed, as one in which the rest had no gradient."""

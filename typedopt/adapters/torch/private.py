@@ -21,6 +21,12 @@ T = TypeVar("T")
 
 _OPTIMIZER = sys.modules["torch.optim.optimizer"]
 _BEFORE, _AFTER = _OPTIMIZER._global_optimizer_pre_hooks, _OPTIMIZER._global_optimizer_post_hooks
+# The first is what `clip_grad_norm_` ends in, however that was imported.
+CLIPPING = [
+    (nn.utils.clip_grad, "_clip_grads_with_norm_"),
+    (nn.utils, "clip_grads_with_norm_"),
+    (nn.utils, "clip_grad_value_"),
+]
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _CHECKPOINT = "torch.distributed.checkpoint"
 
