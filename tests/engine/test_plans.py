@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 from unittest import mock
@@ -142,9 +143,8 @@ def test_a_plan_expects_a_missing_gradient_back_as_it_was(optimizer, update, tri
 
 
 @pytest.mark.parametrize("update", [to.Optimizer.update, in_place])
-@pytest.mark.parametrize("optimizer", [to.Adam(), to.Muon()])
-def test_gradients_whose_strides_keep_changing_end_up_with_one_plan(optimizer, update, tried):
-    random = np.random.default_rng(0)
+def test_gradients_whose_strides_keep_changing_end_up_with_one_plan(update, tried):
+    optimizer, random = to.Adam(), np.random.default_rng(0)
     dense = random.normal(size=(3, 3))
     choices = [dense, dense.T, dense[::-1], np.broadcast_to(dense[0], (3, 3)), None]
     others = [np.ones((0, 2)), np.ones((3, 1))[::-1], np.ones(())]
@@ -161,3 +161,13 @@ def test_gradients_whose_strides_keep_changing_end_up_with_one_plan(optimizer, u
     with pytest.raises(to.TreeError, match="never broadcast"):
         update(optimizer, to.Grad(6 * [dense[0]] + others), state, params)
     assert_close((state, params), expected)
+
+
+def test_the_plans_that_came_before_do_not_change_a_steps_bits():
+    optimizer, random = to.Adafactor(), np.random.default_rng(0)
+    params = [random.standard_normal((40, 24), "float32") for _ in range(4)]
+    state, results = optimizer.init(params), []
+    for orders in ["FFFF", *itertools.product("CF", repeat=4)]:
+        grads = to.Grad([np.sin(p).copy(order) for p, order in zip(params, orders, strict=True)])
+        results.append(optimizer.update(grads, state, params))
+    assert bits(results[-1]) == bits(results[0])

@@ -135,8 +135,7 @@ class Analysis:
         self._layouts = [NUMPY.describe(values)]
         tracer = Tracer(stack, template, inventory, mode=mode, formulas=self.formulas)
         self.gradients = {leaf: self._gradient(leaf, usual) for leaf in inventory.layouts}
-        if crowded and mode is not Mode.EVAL:
-            self._repack(usual)
+        self._repacks = crowded and mode is not Mode.EVAL and self._strides_vary(usual)
         self.job = self._job(tracer)
         self._require_together()
 
@@ -232,16 +231,17 @@ class Analysis:
         layout = checks.gradient_layout(grad, param, self.inventory.flat.names[leaf])
         return Gradient(layout, isinstance(grad, RowsLeaf))
 
-    def _repack(self, usual: Mapping[int, Gradient]) -> None:
-        """Take gradients with any strides if those have changed again, as each mix needs a plan."""
+    def _strides_vary(self, usual: Mapping[int, Gradient]) -> bool:
         pairs = [(usual.get(leaf, new), new) for leaf, new in self.gradients.items()]
-        if not any(old.repacked or old.layout.strides != new.layout.strides for old, new in pairs):
-            return
-        for leaf, (layout, sparse, _) in self.gradients.items():
-            is_whole = not (sparse or layout.spread or layout.library.is_number)
-            if is_whole and layout.raw and layout.size:
-                packed = layout.new(self.inventory.layouts[leaf].order)
-                self.gradients[leaf] = Gradient(packed, sparse=False, repacked=True)
+        return any(old.repacked or old.layout.strides != new.layout.strides for old, new in pairs)
+
+    def _repack(self, leaf: int) -> Layout:
+        """Take a leaf's gradient with any strides, since each mix of them would need a plan."""
+        layout, sparse, _ = self.gradients[leaf]
+        if not (sparse or layout.spread or layout.library.is_number) and layout.raw and layout.size:
+            layout = layout.new(self.inventory.layouts[leaf].order)
+            self.gradients[leaf] = Gradient(layout, sparse=False, repacked=True)
+        return layout
 
     def _job(self, tracer: Tracer) -> Job:
         params = {
@@ -285,13 +285,16 @@ class Analysis:
         name = self.inventory.flat.names[leaf]
         dtypes, inputs = self._add_inputs(leaf)
         variant = tracer.variant(leaf, gradient.dtype, sparse=sparse, trees=dtypes)
+        on_matrices = variant.calls or variant.has_axes
+        if self._repacks and not on_matrices:  # Their rounding depends on the strides.
+            gradient = self._repack(leaf)
         places |= inputs
-        if (variant.calls or variant.has_axes) and "complex" in layout.dtype:
+        if on_matrices and "complex" in layout.dtype:
             subject = trees.label("parameter", name)
             raise TreeError(f"{subject} is complex, but its optimizer works on real matrices")
         shard = layout.spread.shard if layout.spread else None
         is_unknown = shard and layout.spread and not layout.spread.division
-        if (variant.calls or variant.has_axes) and is_unknown:
+        if on_matrices and is_unknown:
             raise TreeError(
                 f"{trees.label('parameter', name)} is {layout.spread}, from which its optimizer "
                 "cannot gather whole matrices; redistribute it to Shard and Replicate"
