@@ -1,5 +1,6 @@
 """A replay of a portable function gives what NumPy gives in float64."""
 
+import operator
 import os
 import subprocess
 import sys
@@ -99,6 +100,19 @@ def test_rounding_to_bfloat16_is_to_the_nearest():
 )
 def test_what_depends_on_values_or_is_no_arithmetic_is_left_to_the_library(function):
     assert recorded(function, np.ones((1, 2, 2)), 0.5)[0] is None
+
+
+@pytest.mark.parametrize("change", [operator.iadd, operator.isub, operator.imul, operator.imatmul])
+def test_a_change_in_place_reaches_the_views(change):
+    def function(algebra, x):
+        square = x @ x
+        view = algebra.transpose(square)
+        change(square, x)
+        return (view,)
+
+    x = np.arange(4.0).reshape(1, 2, 2)
+    run, expected = recorded(function, x)
+    assert run is None or np.array_equal(run([x], (1,)), expected)
 
 
 @pytest.mark.slow

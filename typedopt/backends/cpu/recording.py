@@ -55,10 +55,10 @@ class _StandIn:
 
     __array_ufunc__ = None
 
-    def _refuse(self, *_: object, **__: object) -> Any:
+    def refuse(self, *_: object, **__: object) -> Any:
         raise TypeError
 
-    __bool__ = __eq__ = __array__ = _refuse
+    __bool__ = __eq__ = __array__ = refuse
 
 
 def _formula(number: Any) -> Formula:
@@ -123,6 +123,8 @@ class _Array(_StandIn):
         return self.recording.record(ADD, self, other)
 
     __rmul__, __radd__ = __mul__, __add__
+    # On real arrays these also change every view of the array, and every other name for it.
+    __iadd__ = __isub__ = __imul__ = __imatmul__ = _StandIn.refuse
 
     def __neg__(self) -> _Array:
         return self * -1
