@@ -6,7 +6,6 @@ so the results differ only by how the optimizers store numbers. If bitsandbytes 
 """
 
 import argparse
-import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
@@ -20,11 +19,11 @@ from torch import nn
 import typedopt as to
 from typedopt.adapters.torch import TorchOptimizer
 
-WIDTH, CONTEXT, BATCH, LR = 64, 48, 16, 3e-4
+WIDTH, CONTEXT, BATCH = 64, 48, 16
 TEXT = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")))
-ADAMW, LION, MUON = to.AdamW(lr=LR), to.Lion(lr=LR / 3), to.Muon(lr=10 * LR)
+ADAMW = to.AdamW()
 
-Starter = Callable[[nn.Module], torch.optim.Optimizer]
+Starter = Callable[[nn.Module, float], torch.optim.Optimizer]
 
 
 class Transformer(nn.Module):
@@ -48,14 +47,14 @@ class Transformer(nn.Module):
         return nn.functional.cross_entropy(self.head(x).transpose(1, 2), text[:, 1:])
 
 
-def ours(stack: to.Optimizer) -> Starter:
-    """Return a function that makes a model's optimizer."""
-    return functools.partial(TorchOptimizer, optimizer=stack)
+def ours(stack: to.Optimizer, factor: float = 1) -> Starter:
+    """Return a function that makes a model's optimizer, at a multiple of AdamW's rate."""
+    return lambda model, lr: TorchOptimizer(model, to.replace(stack, lr=factor * lr))
 
 
 def theirs(module: str, name: str) -> Starter:
     """The same, for another library's AdamW."""
-    return lambda model: getattr(importlib.import_module(module), name)(model.parameters(), lr=LR)
+    return lambda model, lr: getattr(importlib.import_module(module), name)(model.parameters(), lr)
 
 
 RUNS: dict[str, tuple[Starter, torch.dtype]] = {
@@ -69,10 +68,10 @@ RUNS: dict[str, tuple[Starter, torch.dtype]] = {
         torch.bfloat16,
     ),
     "bfloat16 torch.optim.AdamW": (theirs("torch.optim", "AdamW"), torch.bfloat16),
-    "Lion": (ours(LION), torch.float32),
-    "Quantized(Lion)": (ours(to.Quantized(LION)), torch.float32),
-    "Muon": (ours(MUON), torch.float32),
-    "Quantized(Muon)": (ours(to.Quantized(MUON)), torch.float32),
+    "Lion": (ours(to.Lion(), 1 / 3), torch.float32),
+    "Quantized(Lion)": (ours(to.Quantized(to.Lion()), 1 / 3), torch.float32),
+    "Muon": (ours(to.Muon(), 10), torch.float32),
+    "Quantized(Muon)": (ours(to.Quantized(to.Muon()), 10), torch.float32),
 }
 if importlib.util.find_spec("bitsandbytes"):
     RUNS["bitsandbytes AdamW8bit"] = (theirs("bitsandbytes.optim", "AdamW8bit"), torch.float32)
@@ -83,11 +82,11 @@ def passages(starts: torch.Tensor) -> torch.Tensor:
     return TEXT[starts[:, None] + torch.arange(CONTEXT + 1)]
 
 
-def final_loss(start: Starter, dtype: torch.dtype, steps: int, seed: int) -> float:
+def final_loss(start: Starter, dtype: torch.dtype, lr: float, steps: int, seed: int) -> float:
     """Train, and score passages from all over the text. A seed fixes the weights and batches."""
     torch.manual_seed(seed)
     model = Transformer().to(dtype)
-    optimizer = start(model)
+    optimizer = start(model, lr)
 
     def loss_of(batch: torch.Tensor) -> torch.Tensor:
         wide = {name: weight.float() for name, weight in model.named_parameters()}
@@ -104,13 +103,15 @@ def main() -> None:
     """Print and plot each run's final loss for each seed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS, metavar="NAME")
     parser.add_argument("--plot", default="low_precision.png")
     arguments = parser.parse_args()
     figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
     for name in arguments.runs:
-        losses = [final_loss(*RUNS[name], arguments.steps, s) for s in range(arguments.seeds)]
+        run = (*RUNS[name], arguments.lr, arguments.steps)
+        losses = [final_loss(*run, seed) for seed in range(arguments.seeds)]
         each = ", ".join(f"{loss:.4f}" for loss in losses)
         print(f"{name}: final loss {np.mean(losses):.4f} ({each})", flush=True)
         axes.scatter(losses, [name] * len(losses))

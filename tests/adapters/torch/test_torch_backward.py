@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -188,3 +190,26 @@ def test_a_dropped_model_is_freed_without_the_collector(name, form, in_backward)
         assert [each() for each in references() if each() is not None] == []
     finally:
         gc.enable()
+
+
+GROWTH = """
+import re, torch, typedopt as to
+from typedopt.adapters.torch import TorchOptimizer
+
+def peak_after(width):
+    model = torch.nn.Sequential(*[torch.nn.Linear(width, width) for _ in range(16)])
+    with TorchOptimizer(model, to.SGD()).step_in_backward():
+        for _ in range(4):
+            model(torch.ones(8, width)).sum().backward()
+    return 1024 * int(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0])
+
+before = peak_after(256)
+print((peak_after(1448) - before) / (16 * 1448**2))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of the peak")
+def test_the_process_does_not_grow_by_its_gradients():
+    bytes_for_each_parameter = float(subprocess.check_output([sys.executable, "-c", GROWTH]))
+    assert 3 < bytes_for_each_parameter < 5.5  # The weights take 4, and all gradients 4 more.

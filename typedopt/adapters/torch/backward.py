@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
+import platform
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, cast
 
 import torch
@@ -25,6 +27,18 @@ from typedopt.errors import TreeError
 from typedopt.spec.layers import layers
 
 SMALL = 2**16  # Parameters of fewer elements are stepped together, when the pass ends.
+
+_TRIMS, _LEAST_TRIMMED = 8, 2**23  # How often in a pass the heap is trimmed, and after what bytes.
+
+
+@functools.cache
+def _heap_trimmer() -> Callable[[int], object]:
+    """Return what gives freed memory back to the system.
+
+    glibc cannot fit an aligned block into the hole that another as large has left, so without this
+    a process would grow by every gradient all the same.
+    """
+    return ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else int
 
 
 def _refuse(problem: str) -> NoReturn:
@@ -70,6 +84,7 @@ class Backward:
         # Reentrant checkpointing delivers a gradient in pieces. This is how many each has had.
         self._pieces: collections.Counter[torch.Tensor] | None = None
         self._is_first = True
+        self._freed, self._most_freed = 0, _LEAST_TRIMMED  # Bytes of gradients on the CPU.
         self.remove = weakref.finalize(self, _remove, self._hooks)
         self._hook(checked)
         clipping.watch(self)
@@ -133,6 +148,8 @@ class Backward:
             _require_possible(driver.checked)
             self._hook(driver.checked)
             self._parts, self._made_for = _parts(driver), driver.assembled
+            total = sum(map(_host_bytes, driver.params.values()))
+            self._most_freed = max(total // _TRIMS, _LEAST_TRIMMED)
         if driver.weights.sentry:
             driver.weights.sentry.before_step()
         self._left, self._number, self._is_first = dict(self._parts), None, False
@@ -150,6 +167,10 @@ class Backward:
             del self._left[key]
             for param in params.values():
                 param.grad = None
+        self._freed += 0 if key is None else _host_bytes(key)
+        if self._freed >= self._most_freed:
+            self._freed = 0
+            _heap_trimmer()(0)
 
     def _finish(self, *, with_gradients: bool = True) -> None:
         if self._left is None:
@@ -216,6 +237,10 @@ class StepInBackward:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+def _host_bytes(param: torch.Tensor) -> int:
+    return private.local_part(param).nbytes if param.is_cpu else 0
 
 
 def _has_reentrant_node(roots: list[Node]) -> bool:
