@@ -38,13 +38,14 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder))
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Run the files with slow tests first, so that no worker is left alone with one at the end."""
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
     # Hypothesis' first run looks for what refers to its generator, and misses a frozen object.
     hypothesis.given(hypothesis.strategies.none())(lambda _: None)()
     gc.freeze()  # Collections need not visit the frameworks again.
+    config.add_cleanup(gc.unfreeze)  # Or else Triton reports its objects as leaked on exit.
 
 
 @pytest.fixture
