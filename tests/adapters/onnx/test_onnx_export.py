@@ -99,6 +99,8 @@ def test_everything_in_the_catalog(optimizer, dtype, tolerance):
     except to.RuleError as error:
         if "random numbers" in str(error) and hasattr(optimizer, "seed"):
             pytest.skip("random numbers are refused")
+        if "leave out Quantized" in str(error) and isinstance(optimizer, to.Quantized):
+            pytest.skip("slots in 8 bits are refused")
         if "whole matrices" not in str(error) or not uses_matrices(optimizer):
             raise
         pytest.skip("matrix rules are refused")
