@@ -52,15 +52,8 @@ def _master_weights(dtype: torch.dtype, problem: Problem) -> Run:
 
 
 def _in_8_bits(module: str) -> Contender:
-    """Step another library's 8-bit AdamW, if it is installed."""
-
-    def start(problem: Problem) -> Run | None:
-        if not importlib.util.find_spec(module):
-            return None
-        factory = importlib.import_module(f"{module}.optim").AdamW8bit
-        return pytorch.eager(factory, **ADAMW)(problem)
-
-    return start
+    """Step another library's 8-bit AdamW."""
+    return pytorch.eager(importlib.import_module(f"{module}.optim").AdamW8bit, **ADAMW)
 
 
 def tables(options: Options) -> Iterator[Table]:
@@ -91,10 +84,11 @@ def tables(options: Options) -> Iterator[Table]:
             targets=dict.fromkeys(LARGE, target) if target else {},
             tolerance=0.3 if is_noisy else 0.06 if optimizer is quantized else 0.02,
         ).table(options, LARGE)
-    yield Race(
-        "`Quantized(AdamW)` beside other 8-bit steps",
-        functools.partial(_ours, quantized, torch.float32),
-        {name: _in_8_bits(name) for name in ("bitsandbytes", "torchao")},
-        targets=dict.fromkeys(LARGE, 20),
-        tolerance=0.15,
-    ).table(options, ["5M"])
+    if installed := [*filter(importlib.util.find_spec, ("bitsandbytes", "torchao"))]:
+        yield Race(
+            "`Quantized(AdamW)` beside other 8-bit steps",
+            functools.partial(_ours, quantized, torch.float32),
+            {name: _in_8_bits(name) for name in installed},
+            targets=dict.fromkeys(LARGE, 20),
+            tolerance=0.15,
+        ).table(options, ["5M"])

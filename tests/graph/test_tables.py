@@ -61,7 +61,7 @@ def test_each_function_is_in_the_public_vocabulary():
 
 def test_the_kernels_have_each_function_and_each_storage_type():
     stored = {f"{verb}_{real_part(dtype)}" for dtype in STORAGE for verb in ("load", "store")}
-    assert {*FUNCTIONS, *stored} <= lanes.vocabulary(streaming=False).keys()
+    assert {*FUNCTIONS, *stored} <= lanes.vocabulary(16, streaming=False).keys()
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ class Problem:
     ),
 )
 def test_torch(theirs, ours, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    monkeypatch.setattr(torch, "bfloat16", torch.float64)
     problem = Problem(MATRICES if "Muon" in theirs else EVERY_KIND)
     problem.compare(slowed(build(ours, to)), problem.in_torch(theirs, torch.optim), 1e-9)
 

@@ -163,8 +163,7 @@ class Torch(Library):
     def address(self, array: Array) -> int:
         if not _is_raw(array):
             return 0
-        is_opaque = not array.is_cpu and array.device.type in _OPAQUE
-        return _in_buffer(array) if is_opaque else int(array.data_ptr())
+        return _in_buffer(array) if array.device.type in _OPAQUE else int(array.data_ptr())
 
     def header(self, layout: Layout) -> Header | None:
         device = torch.device(layout.device)

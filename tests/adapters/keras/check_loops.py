@@ -132,8 +132,9 @@ def test_moments_in_8_bits_have_the_cores_bytes():
     grads = [{"w": np.random.default_rng(n).standard_normal(7001, np.float32)} for n in range(3)]
     in_a_loop(optimizer := KerasOptimizer(stack), grads[0], grads, xla=True)
     expected = in_the_core(stack, grads[0], grads)[0].inner.momentum
-    found = [*map(numpy, optimizer.variables[-2:])]
-    assert_close(found, [expected.codes["w"], expected.scales["w"]], 0)
+    codes, scales = map(numpy, optimizer.variables[-2:])
+    np.testing.assert_array_equal(codes, expected.codes["w"])
+    np.testing.assert_array_equal(scales, expected.scales["w"])
 
 
 @pytest.mark.parametrize("xla", [False, pytest.param(True, marks=only("tensorflow"))])

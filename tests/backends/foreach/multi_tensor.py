@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from catalog import EVERYTHING
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -13,6 +14,7 @@ from typedopt.engine.analysis import Mode
 from typedopt.engine.dispatch import Engine
 
 SHAPES = {"first": (4, 6), "second": (7,), "third": (), "fourth": (3, 2, 5), "empty": (0, 3)}
+REACHED = [each for each in EVERYTHING if not isinstance(each, to.Quantized)]
 
 
 def build(job):

@@ -7,8 +7,9 @@ import attrs
 import numpy as np
 import pytest
 import torch
-from catalog import EVERYTHING, name_of
+from catalog import name_of
 from multi_tensor import (
+    REACHED,
     SHAPES,
     Recorder,
     assert_close,
@@ -24,6 +25,7 @@ from typedopt import ops, rules, trees
 from typedopt.adapters.torch import TorchOptimizer
 from typedopt.arrays import describe
 from typedopt.arrays.torch import Torch
+from typedopt.backends import array, foreach
 from typedopt.backends.foreach import bundles
 from typedopt.engine import dispatch
 from typedopt.engine.analysis import Mode
@@ -58,9 +60,20 @@ def gradients(dtype=torch.float64, shapes=SHAPES):
     return grads
 
 
-@pytest.mark.parametrize("optimizer", EVERYTHING, ids=name_of)
+@pytest.mark.parametrize("optimizer", REACHED, ids=name_of)
 def test_every_optimizer_and_wrapper(optimizer):
     assert_like_the_oracle(optimizer, normal(0), gradients(), 1e-8)
+
+
+def test_slots_in_8_bits_are_left_to_the_tensors_own_operations():
+    def fallback(job):
+        assert not foreach.reaches(job)
+        return array.build(job)
+
+    optimizer = to.Quantized(to.SGD(lr=0.5, momentum=0.5), min_size=0)  # Its products are exact.
+    params, grads = (normal(seed, dtype=torch.bfloat16) for seed in range(2))
+    start = (to.Grad(grads), optimizer.init(params), params)
+    assert_close(update(optimizer, *start, fallback), optimizer.update(*start), 0)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +107,9 @@ def test_every_dtype(name, bundling):
 
 
 def test_every_storage_type_is_tested():
-    state = to.HalfPrecisionState(to.Adam()).init(torch.ones(3, dtype=torch.float16))
-    used = {describe(each).dtype for each in trees.flatten(state).leaves if each is not None}
+    stacks = [to.HalfPrecisionState(to.Adam()), to.Quantized(to.Adam(), min_size=0)]
+    states = [each.init(torch.ones(3, dtype=torch.float16)) for each in stacks]
+    used = {describe(each).dtype for each in trees.flatten(states).leaves if each is not None}
     assert STORAGE.keys() <= used | set(FLOATS)
 
 
@@ -323,7 +337,7 @@ def test_a_device_without_float64(optimizer, monkeypatch, afresh):
         Torch, "storage", lambda _, dtype, device: dtype.replace("float64", "float32")
     )
     monkeypatch.setattr(Torch, "keeps_scalars", lambda _, layout: True)
-    state = optimizer.init(params)
+    state = attrs.evolve(optimizer).init(params)  # It has no plan from before the patches.
     with Recorder() as recorder:
         for each in grads:
             update_inplace(optimizer, to.Grad(each), state, params)

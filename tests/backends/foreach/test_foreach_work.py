@@ -5,8 +5,8 @@ import weakref
 
 import pytest
 import torch
-from catalog import EVERYTHING, name_of
-from multi_tensor import Recorder
+from catalog import name_of
+from multi_tensor import REACHED, Recorder
 from test_rules import Formula
 
 import typedopt as to
@@ -72,7 +72,7 @@ def test_temporaries_are_bounded_however_large_a_leaf(optimizer, dtype):
 
 
 @pytest.mark.parametrize(
-    "optimizer", [each for each in [*EVERYTHING, STACK] if not works_on_matrices(each)], ids=name_of
+    "optimizer", [each for each in [*REACHED, STACK] if not works_on_matrices(each)], ids=name_of
 )
 def test_more_leaves_take_no_more_operations_and_torch_has_a_kernel_for_each(optimizer):
     few, more = (second_step(optimizer, assorted(n), Recorder()) for n in (4, 9))
