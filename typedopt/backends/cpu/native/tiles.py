@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from typedopt.backends.cpu.records import BLOCK_PITCH, TILE_ROWS, panel_width
 from typedopt.backends.kernels.native import halves
-from typedopt.backends.kernels.native.primitives import WORD, Ir, call_named, pointer, primitive
+from typedopt.backends.kernels.native.primitives import (
+    WORD,
+    Ir,
+    call_named,
+    pointer,
+    primitive,
+    splat,
+)
 from typedopt.backends.kernels.target import vector_bytes
 from typedopt.stubs.numba import cgutils, ir, types
 
@@ -34,11 +41,6 @@ def _shuffled(builder: Ir, a: Ir, b: Ir, picks: list[int]) -> Ir:
     return builder.shuffle_vector(a, b, ir.VectorType(_INDEX, len(picks))(picks))
 
 
-def _splat(builder: Ir, value: Ir, count: int) -> Ir:
-    one = builder.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, _INDEX(0))
-    return _shuffled(builder, one, one, [0] * count)
-
-
 def _multiply(kind: Ir, pitch: int, builder: Ir, *operands: Ir) -> None:
     sums, panel, block, columns, depth, adds = operands
     items_at = pointer(builder, block, kind.element)
@@ -53,7 +55,7 @@ def _multiply(kind: Ir, pitch: int, builder: Ir, *operands: Ir) -> None:
             factors = [_load(builder, kind, _at(builder, line, 1, each)) for each in offsets]
             for start, own in zip(starts, totals, strict=True):
                 item = builder.load(builder.gep(items_at, [builder.add(loop.index, WORD(start))]))
-                items = _splat(builder, item, kind.count)
+                items = splat(builder, item, kind.count)
                 for factor, total in zip(factors, own, strict=True):
                     new = call_named(builder, name, kind, items, factor, builder.load(total))
                     builder.store(new, total)
@@ -88,7 +90,7 @@ def _transpose(kind: Ir, builder: Ir, target: Ir, target_row: Ir, source: Ir, ro
 
 def _round_bfloat16(builder: Ir, value: Ir) -> Ir:
     single = builder.fptrunc(value, ir.FloatType())
-    rounded = halves.round_bfloat16(builder, _splat(builder, single, 1))
+    rounded = halves.round_bfloat16(builder, splat(builder, single, 1))
     return builder.fpext(builder.extract_element(rounded, _INDEX(0)), value.type)
 
 

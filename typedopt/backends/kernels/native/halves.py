@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from typedopt.backends.kernels.native.primitives import Ir, converted
+from typedopt.backends.kernels.native.primitives import Ir, converted, vector_like
 from typedopt.graph.storage import STORAGE
 from typedopt.stubs.numba import ir
 
@@ -20,16 +20,12 @@ _SMALLEST_NORMAL = _REBIAS + (1 << 23)  # Of float16, as a float32.
 _ONE_HALF = 0x3F000000  # Floats near 0.5 are as far apart as float16's denormals.
 
 
-def _like(value: Ir, item: Ir) -> Ir:
-    return ir.VectorType(item, value.type.count)
-
-
 def _bits(builder: Ir, value: Ir) -> Ir:
-    return builder.bitcast(value, _like(value, ir.IntType(32)))
+    return builder.bitcast(value, vector_like(value, ir.IntType(32)))
 
 
 def _float(builder: Ir, bits: Ir) -> Ir:
-    return builder.bitcast(bits, _like(bits, ir.FloatType()))
+    return builder.bitcast(bits, vector_like(bits, ir.FloatType()))
 
 
 def _with(operation: Callable[..., Ir], bits: Ir, constant: int) -> Ir:
@@ -41,11 +37,11 @@ def _below(builder: Ir, bits: Ir, limit: int) -> Ir:
 
 
 def _wide(builder: Ir, short: Ir) -> Ir:
-    return builder.zext(short, _like(short, ir.IntType(32)))
+    return builder.zext(short, vector_like(short, ir.IntType(32)))
 
 
 def _short(builder: Ir, bits: Ir) -> Ir:
-    return builder.trunc(bits, _like(bits, ir.IntType(16)))
+    return builder.trunc(bits, vector_like(bits, ir.IntType(16)))
 
 
 def _carried(builder: Ir, value: Ir, addend: Ir) -> Ir:
@@ -64,7 +60,7 @@ def round_bfloat16(builder: Ir, value: Ir) -> Ir:
 
 def dither(builder: Ir, value: Ir, noise: Ir) -> Ir:
     """Round to bfloat16 as `precision.DITHER` describes."""
-    addend = builder.fptoui(noise, _like(noise, ir.IntType(32)))
+    addend = builder.fptoui(noise, vector_like(noise, ir.IntType(32)))
     dithered = _carried(builder, converted(builder, value, ir.FloatType()), addend)
     return converted(builder, dithered, value.type.element)
 
@@ -78,7 +74,7 @@ def from_bfloat16(builder: Ir, short: Ir) -> Ir:
     count = short.type.count
     lanes = [each for lane in range(count) for each in (lane, count + lane)]
     halves = _picked(builder, short.type(None), short, lanes)
-    return builder.bitcast(halves, _like(short, ir.FloatType()))
+    return builder.bitcast(halves, vector_like(short, ir.FloatType()))
 
 
 def to_bfloat16(builder: Ir, value: Ir) -> Ir:
@@ -133,23 +129,23 @@ def round_float16(builder: Ir, value: Ir) -> Ir:
 
 
 def _from_native(builder: Ir, short: Ir) -> Ir:
-    half = builder.bitcast(short, _like(short, ir.HalfType()))
-    return builder.fpext(half, _like(short, ir.FloatType()))
+    half = builder.bitcast(short, vector_like(short, ir.HalfType()))
+    return builder.fpext(half, vector_like(short, ir.FloatType()))
 
 
 def _to_native(builder: Ir, value: Ir) -> Ir:
-    half = builder.fptrunc(value, _like(value, ir.HalfType()))
-    return builder.bitcast(half, _like(value, ir.IntType(16)))
+    half = builder.fptrunc(value, vector_like(value, ir.HalfType()))
+    return builder.bitcast(half, vector_like(value, ir.IntType(16)))
 
 
 def _from_integers(convert: Callable[..., Ir], builder: Ir, short: Ir) -> Ir:
-    return convert(builder, short, _like(short, ir.FloatType()))
+    return convert(builder, short, vector_like(short, ir.FloatType()))
 
 
 def _to_integers(bits: int, builder: Ir, value: Ir) -> Ir:
     """Narrow a whole number that is in range."""
-    whole = builder.fptosi(value, _like(value, ir.IntType(32)))
-    return builder.trunc(whole, _like(value, ir.IntType(bits)))
+    whole = builder.fptosi(value, vector_like(value, ir.IntType(32)))
+    return builder.trunc(whole, vector_like(value, ir.IntType(bits)))
 
 
 def _of_integers(convert: Callable[..., Ir], bits: int) -> tuple[Callable[..., Ir], ...]:

@@ -105,6 +105,11 @@ def pointer(builder: Ir, address: Ir, item: Ir, index: Ir | None = None) -> Ir:
     return start if index is None else builder.gep(start, [index])
 
 
+def vector_like(value: Ir, item: Ir) -> Ir:
+    """Return the type of a vector of `item` with as many lanes as `value`."""
+    return ir.VectorType(item, value.type.count)
+
+
 def splat(builder: Ir, value: Ir, count: int) -> Ir:
     """Copy a scalar to every lane of a vector."""
     index = ir.IntType(32)
@@ -115,7 +120,7 @@ def splat(builder: Ir, value: Ir, count: int) -> Ir:
 def converted(builder: Ir, value: Ir, item: Ir) -> Ir:
     """Convert a real number, or a vector of them, to another precision."""
     is_vector = isinstance(value.type, ir.VectorType)
-    kind = ir.VectorType(item, value.type.count) if is_vector else item
+    kind = vector_like(value, item) if is_vector else item
     if value.type == kind:
         return value
     return builder.fpext(value, kind) if item == ir.DoubleType() else builder.fptrunc(value, kind)

@@ -7,15 +7,11 @@ from collections.abc import Callable
 import attrs
 
 from typedopt.backends.kernels.native import halves
-from typedopt.backends.kernels.native.primitives import Ir, converted, splat
+from typedopt.backends.kernels.native.primitives import Ir, converted, splat, vector_like
 from typedopt.graph import blocks, noise
 from typedopt.stubs.numba import ir
 
 _INDEX, _SHORT, _SINGLE = ir.IntType(32), ir.IntType(16), ir.FloatType()
-
-
-def _like(value: Ir, item: Ir) -> Ir:
-    return ir.VectorType(item, value.type.count)
 
 
 def _operator(name: str, *first: str) -> Callable[[_Words, _Words | int], _Words]:
@@ -56,13 +52,13 @@ class _Words:
 
 def scramble(builder: Ir, *values: Ir) -> Ir:
     """Emit `noise.SCRAMBLE`."""
-    words = [_Words(builder, builder.fptosi(each, _like(each, _INDEX))) for each in values]
+    words = [_Words(builder, builder.fptosi(each, vector_like(each, _INDEX))) for each in values]
     return builder.sitofp(noise.scrambled(words, _Words.__rshift__).value, values[0].type)
 
 
 def rounding_noise(builder: Ir, position: Ir, key: Ir) -> Ir:
     """Emit `precision.NOISE`. LLVM drops the conversions, here and in what takes the result."""
-    shorts = [builder.fptoui(each, _like(each, _SHORT)) for each in (position, key)]
+    shorts = [builder.fptoui(each, vector_like(each, _SHORT)) for each in (position, key)]
     return builder.uitofp(builder.add(*shorts), position.type)
 
 
@@ -103,29 +99,29 @@ class Codec:
         return self._values(blocks.decoded(self, self._whole(codes), self._first(scale)), codes)
 
     def _values(self, bits: _Words, like: Ir) -> Ir:
-        shorts = self.builder.trunc(bits.value, _like(like, _SHORT))
+        shorts = self.builder.trunc(bits.value, vector_like(like, _SHORT))
         return converted(
             self.builder, halves.from_bfloat16(self.builder, shorts), like.type.element
         )
 
     def _bits(self, values: Ir) -> _Words:
         bits = halves.to_bfloat16(self.builder, converted(self.builder, values, _SINGLE))
-        return _Words(self.builder, self.builder.sext(bits, _like(bits, self.item)))
+        return _Words(self.builder, self.builder.sext(bits, vector_like(bits, self.item)))
 
     def _whole(self, reals: Ir) -> _Words:
-        return _Words(self.builder, self.builder.fptoui(reals, _like(reals, self.item)))
+        return _Words(self.builder, self.builder.fptoui(reals, vector_like(reals, self.item)))
 
     def _first(self, reals: Ir) -> _Words:
         first = self.builder.extract_element(reals, _INDEX(0))
         return _Words(self.builder, self.builder.fptoui(first, self.item))
 
     def _real(self, small: Ir, kind: Ir) -> Ir:
-        byte = _like(small, ir.IntType(8)) if small.type != self.item else ir.IntType(8)
+        byte = vector_like(small, ir.IntType(8)) if small.type != self.item else ir.IntType(8)
         return self.builder.uitofp(self.builder.trunc(small, byte), kind)
 
     def where(self, test: _Words, a: _Words | int, b: _Words | int) -> _Words:
         """Choose."""
-        zeros = _Words(self.builder, _like(test.value, self.item)(None))
+        zeros = _Words(self.builder, vector_like(test.value, self.item)(None))
         choices = [zeros.beside(each)[1] for each in (a, b)]
         return _Words(self.builder, self.builder.select(test.value, *choices))
 
